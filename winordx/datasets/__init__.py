@@ -1,0 +1,8 @@
+"""Data sets: synthetic ones with a known answer, real ones, and your own."""
+
+from winordx.datasets.core import Dataset, from_arrays
+from winordx.datasets.physionet import physionet2012
+from winordx.datasets.synthetic import delayed_spike, spike, state
+from winordx.series import Split
+
+__all__ = ["Dataset", "Split", "delayed_spike", "from_arrays", "physionet2012", "spike", "state"]

@@ -1,0 +1,15 @@
+"""Classifiers to explain, their training, and the generators that replace removed observations."""
+
+from winordx.models.classifiers import ConvClassifier, GRUClassifier, LSTMClassifier
+from winordx.models.generators import CarryGenerator, GRUGenerator, MarginalGenerator
+from winordx.models.training import fit
+
+__all__ = [
+    "CarryGenerator",
+    "ConvClassifier",
+    "GRUClassifier",
+    "GRUGenerator",
+    "LSTMClassifier",
+    "MarginalGenerator",
+    "fit",
+]

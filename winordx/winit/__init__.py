@@ -1,0 +1,3 @@
+"""WinIT. Its public name is `winordx.WinIT`."""
+
+__all__: list[str] = []
