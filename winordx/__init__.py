@@ -1,9 +1,11 @@
 """Explain sequence models: which observation mattered and when, and whether it was the value or the order."""
 
-from winordx import datasets, models
+from winordx import datasets, models, ordshap
 from winordx.explanation import VERSION, Explanation
+from winordx.ordshap.explainer import OrdShap
+from winordx.ordshap.result import OrderExplanation
 from winordx.predictor import Predictor
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION
-__all__ = ["Explanation", "Predictor", "WinIT", "datasets", "models"]
+__all__ = ["Explanation", "OrdShap", "OrderExplanation", "Predictor", "WinIT", "datasets", "models", "ordshap"]

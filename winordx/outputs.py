@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['OUTPUTS', 'Reading', 'last_operation', 'read_outputs', 'Axes', 'find_axes']
 
-# %% ../nbs/02_outputs.ipynb #085f4a28
-import math
+# %% ../nbs/02_outputs.ipynb #5b1277ca
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -89,9 +89,11 @@ def _within_unit(p: Tensor) -> bool:
 def _sums_to_one(p: Tensor) -> bool:
     return p.shape[-1] > 1 and _within_unit(p) and bool(((p.sum(-1) - 1).abs() < 1e-4).all())
 
-# %% ../nbs/02_outputs.ipynb #a3935918
-_REARRANGING = tuple("Alias Clone Expand Gather Index Permute Reshape Select Slice Squeeze TBack ToCopy".split())
-_REARRANGING += tuple("Transpose Unbind UnsafeView Unsqueeze View".split())
+# %% ../nbs/02_outputs.ipynb #baed0c0e
+_REARRANGING = re.compile(
+    "Alias|Clone|Expand|Gather|Index|Permute|Reshape|Select|Slice|Squeeze|TBack|ToCopy|Transpose|Unbind|UnsafeView|"
+    "Unsqueeze|View|AddBackward"
+)
 _OPERATIONS = {"Sigmoid": "probs", "Softmax": "probs", "LogSoftmax": "log_probs", "LogSigmoid": "log_probs"}
 _OPERATIONS |= dict.fromkeys(["Addmm", "Mm", "Mv", "Convolution"], "linear")
 
@@ -99,7 +101,7 @@ _OPERATIONS |= dict.fromkeys(["Addmm", "Mm", "Mv", "Convolution"], "linear")
 def last_operation(output: Tensor) -> str | None:
     "'probs', 'log_probs' or 'linear', where the operation that made `output` is known to be of that kind."
     node = output.grad_fn
-    while node is not None and node.name().startswith((*_REARRANGING, "AddBackward")):
+    while node is not None and _REARRANGING.match(node.name()):
         if node.name().startswith("AddBackward"):  # a linear layer sometimes adds its bias apart
             parents = [parent for parent, _ in node.next_functions if parent is not None]
             return "linear" if any(parent.name().endswith("AccumulateGrad") for parent in parents) else None

@@ -28,7 +28,7 @@ def plain(text: object) -> str:
     "`text`, safe from being read as a formula by matplotlib."
     return str(text).replace("$", r"\$")
 
-# %% ../nbs/04_plots.ipynb #958e2c9b
+# %% ../nbs/04_plots.ipynb #4acbca4f
 def _close_when_shown(figure: "Figure", **_: Any) -> dict[str, Any]:
     import matplotlib.pyplot as plt
 
@@ -43,7 +43,7 @@ def canvas(width: float, height: float, rows: int = 1, columns: int = 1, **optio
 
     with plt.rc_context({"axes.spines.top": False, "axes.spines.right": False}):
         figure, axes = plt.subplots(rows, columns, figsize=(width, height), layout="constrained", **options)
-    vars(figure)["_repr_mimebundle_"] = partial(_close_when_shown, figure)
+    figure._repr_mimebundle_ = partial(_close_when_shown, figure)  # type: ignore[attr-defined]
     return figure, axes
 
 # %% ../nbs/04_plots.ipynb #84a30fc1

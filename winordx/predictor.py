@@ -136,7 +136,7 @@ def _select(result: Any, select: int | str | Callable[[Any], Any] | None) -> Ten
         result = result[0]
     return result if isinstance(result, Tensor) else torch.tensor(numeric("The model's output", result).copy())
 
-# %% ../nbs/03_predictor.ipynb #64114d95
+# %% ../nbs/03_predictor.ipynb #3d028d3f
 Extras = Mapping[str, Tensor]
 
 
@@ -153,6 +153,7 @@ class Runner:
         self.call = _entry_point(model)
         self.inputs, self.dtype = "torch", torch.float32
         self.rows = 0  # given to the model so far
+        self.on_rows: Callable[[int], object] = int  # told of each call, for a progress bar
         self.names_lengths = False
         with suppress(TypeError, ValueError):  # some callables have no signature
             self.names_lengths = "lengths" in inspect.signature(getattr(model, "forward", self.call)).parameters
@@ -171,6 +172,7 @@ class Runner:
         if self.names_lengths:
             keywords["lengths"] = torch.full((len(x),), x.shape[1])
         self.rows += len(x)
+        self.on_rows(len(x))
         layout = _LAYOUTS[self.predictor.layout]
         given: Any = self.tensor(x).permute(layout).clone(memory_format=torch.contiguous_format)  # it may write to it
         if self.flat:
@@ -194,8 +196,8 @@ class Runner:
 
     def batched(self, x: Tensor, extras: Extras, last: bool = False) -> Tensor:
         "The raw outputs for any number of series; with `last`, only those at the last step."
-        rows = self.batch_rows(*x.shape[1:])
-        parts = [slice(first, first + rows) for first in range(0, len(x), rows)]
+        count = -(-len(x) // self.batch_rows(*x.shape[1:]))
+        parts = [slice(len(x) * i // count, len(x) * (i + 1) // count) for i in range(count)]
         return torch.cat([self(x[part], take(extras, part))[:, -1 if last else 0 :].clone() for part in parts])
 
     def _first_call(self, x: Tensor, extras: Extras, forms: list[tuple[str, torch.dtype]]) -> Tensor:
@@ -214,8 +216,8 @@ class Runner:
         if not results:
             reasons = " ".join(f"With {form} input: {type(error).__name__}: {error}" for form, error in errors.items())
             raise ValueError(
-                f"The model failed on x of {x.shape[1]} steps and {x.shape[2]} features. {reasons}\n"
-                "Check the features, and Predictor's layout=, inputs= and select=."
+                f"The model failed on {x.shape[1]} steps of {x.shape[2]} features. {reasons}\n"
+                "Check the number of features, that it takes this length, and Predictor's layout=, inputs= and select=."
             ) from next(iter(errors.values()))
         self.inputs, (self.dtype, first) = next(iter(results.items()))
         if not all(_same(first, other) for _, other in results.values()):
@@ -232,7 +234,7 @@ class Runner:
         three, steps = self._raw(x.flip(0), backwards), x.shape[1]
         other = operation = None
         with suppress(Exception):  # a model of fixed length is fine for a method that never shortens a series
-            other = tuple(self._raw(x[:2, :-1] if steps > 2 else x[:2].repeat(1, 2, 1), pair).shape)
+            other = tuple(self._raw(x[:2, : max(2, steps // 2)] if steps > 2 else x[:2].repeat(1, 2, 1), pair).shape)
         if self.inputs == "torch":
             with suppress(Exception), torch.enable_grad():  # only a clue: the model need not be differentiable
                 operation = last_operation(self._raw(x[:2].clone().requires_grad_(x.is_floating_point()), pair))
@@ -247,7 +249,7 @@ class Runner:
         if not _same(raw[:2], self.axes.arrange(first, 2, steps)):
             raise ValueError(
                 "The model's prediction for a series depends on the other series in the batch. If it takes time first, "
-                "pass Predictor(model, layout='tbf'); if a function calls a module with batch norm, call its eval() first."
+                "pass Predictor(model, layout='tbf'); if it is a function around a module, call the module's eval()."
             )
 
     def describe(self) -> dict[str, Any]:
@@ -267,7 +269,7 @@ def _require_repeatable(first: Tensor, second: Tensor) -> None:
             "that would be reported as importance. Turn off its sampling or dropout, or reset its state in each call."
         )
 
-# %% ../nbs/03_predictor.ipynb #3f350638
+# %% ../nbs/03_predictor.ipynb #ca49bdf2
 def _first_weight(model: Any) -> Tensor | None:
     weights = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
     return next((weight for weight in weights if weight.is_floating_point()), None)
@@ -288,6 +290,7 @@ def running(
     extras: Mapping[str, Array],
     tokens: bool = False,  # whether the model takes whole numbers as they are
     flat: bool = False,  # whether it takes (series, time), without a feature axis
+    steps: int | None = None,  # learn from only so many steps, for a method that shortens series anyway
 ) -> Iterator[Runner]:
     "Borrow a predictor's model for work on `data`."
     model = predictor.model
@@ -311,5 +314,6 @@ def running(
     runner = Runner(predictor, model, device, flat)
     with borrowed(model, device):
         sample = {key: torch.tensor(value[rows]) for key, value in extras.items()}
-        runner.learn(x, sample, [(kind, dtype) for kind in kinds for dtype in dtypes])
+        forms = [(kind, dtype) for kind in kinds for dtype in dtypes]
+        runner.learn(x[:, :steps], sample, forms)
         yield runner

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-# %% ../nbs/01_series.ipynb #a252b1ea
+# %% ../nbs/01_series.ipynb #510f2334
 Array: TypeAlias = NDArray[Any]
 
 
@@ -34,6 +34,7 @@ class Split:
     truth: Array | None = None  # like `x`: the cells known to matter
     raw: Array | None = None  # like `x`, in the original units
     measured: Array | None = None  # like `x`: False where a value was carried forward or filled in
+    times: Array | None = None  # (series, time): when each step happened, where the steps are events
     units: tuple[str, ...] | None = None  # of each feature in `raw`
     time_unit: str = "step"
     vocabulary: tuple[str, ...] | None = None  # the name of each token, where `x` holds tokens
@@ -58,14 +59,14 @@ class Split:
 
 Series: TypeAlias = Split | Array | torch.Tensor | Sequence[Any]
 
-# %% ../nbs/01_series.ipynb #d87fb71e
+# %% ../nbs/01_series.ipynb #a1dfc867
 def to_numpy(value: Any) -> Array:
     "An array or a tensor on any device, as a NumPy array. Nothing is copied that need not be."
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     return np.asarray(value)
 
 
@@ -98,7 +99,7 @@ def pad(name: str, series: Sequence[Any]) -> tuple[Array, Array]:
         row[: len(one)] = one
     return padded, lengths
 
-# %% ../nbs/01_series.ipynb #bdd6bce7
+# %% ../nbs/01_series.ipynb #a067352d
 def _check_lengths(lengths: Any, series: int, steps: int) -> Array:
     lengths = numeric("lengths", lengths)
     if lengths.shape != (series,):
@@ -130,7 +131,7 @@ def _check_finite(data: Split) -> None:
             s, t, f = np.unravel_index(bad.argmax(), bad.shape)
             raise ValueError(
                 f"x holds {'NaN' if np.isnan(part.x[s, t, f]) else 'infinity'} at series {first + s}, step {t}, "
-                f"feature {data.feature_names[f]!r}. Fill it in as you did for training, or pass lengths= if it is padding."
+                f"feature {data.feature_names[f]!r}. Fill it in as for training, or pass lengths= for padding."
             )
 
 

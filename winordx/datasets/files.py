@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-# %% ../../nbs/12_files.ipynb #0aeefbaa
+# %% ../../nbs/12_files.ipynb #ff2df705
 Root = str | os.PathLike[str] | None
 
 
@@ -49,6 +49,7 @@ class Source:
                     missing = ", ".join(other for other in wanted if other not in found)
                     raise FileNotFoundError(
                         f"Could not find or download {missing}. Get them from {self.url} and put them in {folder}, "
-                        f"or name the folder that holds them with root= or WINORDX_DATA.\nThe download failed with: {error}"
+                        f"or name the folder that holds them with root= or WINORDX_DATA.\n"
+                        f"The download failed with: {error}"
                     ) from error
         return found

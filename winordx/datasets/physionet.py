@@ -6,7 +6,8 @@
 __all__ = ['PHYSIONET', 'HOURS', 'FEATURES', 'read_records', 'read_set', 'hourly', 'carry_forward', 'standardised',
            'physionet2012']
 
-# %% ../../nbs/13_physionet.ipynb #a767a999
+# %% ../../nbs/13_physionet.ipynb #f07a9dc0
+import codecs
 import io
 import tarfile
 import zipfile
@@ -85,7 +86,7 @@ _WARDS = ("Coronary ICU", "Cardiac surgery ICU", "Medical ICU", "Surgical ICU")
 FEATURES = (*list(_PARAMETERS)[:-1], *_WARDS)
 _UNITS = tuple(_PARAMETERS[name][0] if name in _PARAMETERS else "" for name in FEATURES)
 
-# %% ../../nbs/13_physionet.ipynb #0bfdc6bb
+# %% ../../nbs/13_physionet.ipynb #28823f58
 def _texts(path: Path) -> Iterator[tuple[str, bytes]]:
     "The name and content of each file in a folder or an archive."
     if path.is_dir():
@@ -102,9 +103,11 @@ def _texts(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _parse(records: dict[int, bytes]) -> pd.DataFrame:
     "The rows of some records, as `id`, `minute`, `parameter` and `value`."
+    if not all(text.removeprefix(codecs.BOM_UTF8).startswith(b"Time,Parameter,Value") for text in records.values()):
+        raise ValueError("its first line is not Time,Parameter,Value")
     lines = {id_: [line for line in text.splitlines()[1:] if line.strip()] for id_, text in records.items()}
     body = io.BytesIO(b"Time,Parameter,Value\n" + b"\n".join(line for record in lines.values() for line in record))
-    table = pd.read_csv(body, dtype={"Time": "category", "Parameter": "category", "Value": float})
+    table = pd.read_csv(body, dtype={"Time": "category", "Parameter": "category", "Value": "float64"})
     if not isinstance(table.index, pd.RangeIndex) or table["Time"].isna().any():
         raise ValueError("a row is not Time,Parameter,Value")
     minutes = np.array([60 * int(h) + int(m) for h, m in (time.split(":") for time in table["Time"].cat.categories)])
@@ -146,7 +149,7 @@ def read_set(root: Root, *letters: str) -> list[tuple[Array, pd.DataFrame, Array
         ids, rows = read_records(paths[f"set-{letter}.tar.gz"])
         path = paths[f"Outcomes-{letter}.txt"]
         try:
-            died = pd.read_csv(path, index_col="RecordID")["In-hospital_death"].reindex(ids)
+            died = pd.read_csv(path).set_index("RecordID")["In-hospital_death"].reindex(ids)
         except (ValueError, KeyError) as error:
             raise ValueError(f"{path} is not a table with columns RecordID and In-hospital_death ({error}).") from error
         if (unknown := ids[~died.isin([0, 1])]).size:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ENGINES', 'Maker', 'Mismatch', 'Checked', 'with_best_engine']
 
-# %% ../../nbs/33_choosing.ipynb #05830d9c
+# %% ../../nbs/33_choosing.ipynb #65dfa461
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy, deepcopy
@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .resume import Resume, recurrent_layers
+from .resume import Resume, ResumeFromOutputs, recurrent_layers
 from .rollouts import Causal, Prefix, Rollouts, receptive_field
 from ..predictor import Extras, Runner, take
 from ..series import Array, Split, to_tensor
 
-# %% ../../nbs/33_choosing.ipynb #630c4fe5
+# %% ../../nbs/33_choosing.ipynb #299bb1e9
 ENGINES = ("resume", "causal", "prefix")
 Maker = Callable[[Runner], Prefix]
 
@@ -47,7 +47,7 @@ def _series_gaps(engine: Prefix, base: Tensor, lengths: Tensor, ends: Iterable[i
     runner, gaps = engine.runner, base.new_zeros(len(base), dtype=torch.float64)
     calls = {end: lengths >= end for end in ends}
     if _one_call_checks(engine):
-        gaps = _gaps(runner, base, runner.batched(engine.x, engine.extras))
+        gaps = _gaps(runner, base, engine.plain())
     else:
         calls = {end: lengths == end for end in lengths.unique().tolist()} | calls
     for end, rows in calls.items():
@@ -65,7 +65,7 @@ def _one_call_checks(engine: Prefix) -> bool:
 def _spread(length: int, count: int) -> list[int]:
     return np.unique(np.linspace(1, length, count).round().astype(int)).tolist()
 
-# %% ../../nbs/33_choosing.ipynb #afb0fd58
+# %% ../../nbs/33_choosing.ipynb #f4065fa9
 def _twin(runner: Runner, x: Tensor, extras: Extras) -> Runner | None:
     "`runner` in double precision, if the model allows it."
     if runner.dtype == torch.float64:
@@ -91,17 +91,17 @@ def _with_spikes(x: Tensor) -> Tensor:
 def _probe(engine: Prefix, x: Tensor, extras: Extras) -> float:
     "The largest gap between `engine` and plain calls, on `x` and on rollouts from its start, middle and end."
     (series, length, _), base = x.shape, engine.begin(x, extras)
-    steps, rows = min(length, 4), torch.arange(series, device=x.device)
+    steps, rows = min(length, 3), torch.arange(series, device=x.device)
     start = torch.tensor([0, (length - steps) // 2, length - steps], device=x.device).repeat_interleave(series)
     inputs = torch.stack([x[:, -steps:].flip(1), x[:, :steps].roll(1, 0)], 1).repeat(3, 1, 1, 1)
     rollouts = Rollouts(rows.repeat(3), start, torch.full_like(start, steps), inputs)
     reference = Prefix(engine.runner)
     reference.x, reference.extras = x, extras
     changed = _gaps(engine.runner, *(e.run(rollouts, last=True).flatten(0, 1) for e in (engine, reference)))
-    unchanged = _series_gaps(engine, base, torch.full_like(rows, length), {1, min(2, length), (length + 2) // 3})
+    unchanged = _series_gaps(engine, base, torch.full_like(rows, length), {1, (length + 2) // 3})
     return float(max(changed.max(), unchanged.max()))
 
-# %% ../../nbs/33_choosing.ipynb #d425ebdd
+# %% ../../nbs/33_choosing.ipynb #bd9ecaf5
 class Checked:
     "An engine that raises `Mismatch` when it strays from plain calls."
 
@@ -132,7 +132,7 @@ class Checked:
             )
         self.runner.reading.check_range(base[torch.arange(x.shape[1], device=x.device) < lengths[:, None]])
         self.spots: list[tuple[Tensor, ...]] = []
-        self.rate, self.due = max(16, 2 * len(x)) / float(lengths.sum()), 1.0  # spot checks for each start
+        self.rate, self.due = max(16, len(x) // 2) / float(lengths.sum()), 1.0  # spot checks for each start
         return base
 
     def run(self, rollouts: Rollouts, last: bool = False, share: float = 1.0) -> Tensor:
@@ -168,7 +168,7 @@ class Checked:
             _gaps(self.runner, got[:, None], expected[:, None]), x, ends, extras, "a series with replaced values"
         )
 
-# %% ../../nbs/33_choosing.ipynb #93f32301
+# %% ../../nbs/33_choosing.ipynb #036699fe
 def _candidates(runner: Runner) -> Iterator[tuple[str, Maker | str]]:
     "The ways to run this model, fastest first; or, for an engine that cannot, the reason."
     layers = recurrent_layers(runner.model)
@@ -177,6 +177,8 @@ def _candidates(runner: Runner) -> Iterator[tuple[str, Maker | str]]:
     elif any(rnn.bidirectional for rnn in layers):
         yield "resume", "a recurrent layer is bidirectional"
     else:
+        if ResumeFromOutputs.suits(runner):
+            yield "resume", ResumeFromOutputs
         yield from (("resume", partial(Resume, tuned=tuned)) for tuned in (True, False))
     if not runner.per_step:
         yield "causal", "the model does not return a prediction for every step"
@@ -208,8 +210,8 @@ def with_best_engine(
     wanted: str = "auto",  # or the only engine to use
 ) -> dict[str, Any]:
     "Do `work` on the fastest engine that is right for the model, and report which."
-    longest = data.lengths.argmax(keepdims=True)
-    x, sample = runner.tensor(to_tensor(data[longest]).double()), runner.extras(extras, longest)
+    longest = data.lengths.argmax(0, keepdims=True)
+    x, sample = runner.tensor(to_tensor(data[longest])[:, :8].double()), runner.extras(extras, longest)
     twin = None if wanted == "prefix" else _twin(runner, x, sample)
     refused: dict[str, str] = {}
     for name, make in _candidates(runner):

@@ -32,7 +32,7 @@ class Rollouts:
         inside = (lag >= 0) & (lag < self.steps[:, None])
         return torch.where(inside[:, None, :, None], new, x[self.series[:, None], time][:, None])
 
-# %% ../../nbs/30_rollouts.ipynb #bf7dc3f5
+# %% ../../nbs/30_rollouts.ipynb #a27960df
 class Prefix:
     "Calls the model on every prefix. The other engines refine it."
 
@@ -56,6 +56,10 @@ class Prefix:
 
     def _unchanged(self) -> Tensor:
         return torch.cat([self.final(self.x[:, : b + 1], self.extras) for b in range(self.x.shape[1])], 1)
+
+    def plain(self) -> Tensor:
+        "The raw outputs of one plain call on the whole series."
+        return self.runner.batched(self.x, self.extras)
 
     def final(self, x: Tensor, extras: Extras) -> Tensor:
         "The raw outputs at the last step of `x`, from a plain call: (series, 1, outputs)."
@@ -87,7 +91,7 @@ class Prefix:
                 outputs[pairs, :, lag] = found[:, 0].unflatten(0, (len(pairs), -1)).to(outputs)
         return outputs
 
-# %% ../../nbs/30_rollouts.ipynb #e1363892
+# %% ../../nbs/30_rollouts.ipynb #67d685ce
 def receptive_field(model: object) -> int | None:
     "How many steps a model sees if its convolutions follow one another, and are its only memory."
     layers = [m for m in model.modules() if isinstance(m, nn.Conv1d)] if isinstance(model, nn.Module) else []
@@ -107,7 +111,7 @@ class Causal(Prefix):
         return length if self.field is None else min(length, steps + self.field)
 
     def _unchanged(self) -> Tensor:
-        return self.runner.batched(self.x, self.extras)
+        return self.plain()
 
     def run(self, rollouts: Rollouts, last: bool = False) -> Tensor:
         start, (_, variants, steps, _) = rollouts.start, rollouts.inputs.shape

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['SHAPES', 'seconds', 'winit_speed', 'winit_scaling', 'memory', 'winit_memory']
 
-# %% ../../nbs/71_bench.ipynb #3e1c64f3
+# %% ../../nbs/71_bench.ipynb #396030f6
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import median
 
 import pandas as pd
 import torch
@@ -24,7 +25,7 @@ from ..winit.definition import literal_winit
 from ..winit.explainer import WinIT
 from ..winit.scoring import replacements, step_noise
 
-# %% ../../nbs/71_bench.ipynb #eff37e10
+# %% ../../nbs/71_bench.ipynb #6eb85dd0
 SHAPES = ((80, 3), (48, 31), (200, 3))
 _HIDDEN, _WINDOW, _SAMPLES = 200, 10, 3
 
@@ -37,29 +38,32 @@ def seconds(job: Callable[[], object]) -> float:
 
 
 def _products(weight: Tensor, rows: int, batch: int) -> None:
-    states, out = torch.full((batch, len(weight)), 0.5), torch.empty(batch, weight.shape[1])
+    states, out = weight.T.repeat(-(-batch // weight.shape[1]), 1)[:batch].clone(), torch.empty(batch, weight.shape[1])
     for first in range(0, rows, batch):
         torch.mm(states[: rows - first], weight, out=out[: rows - first])
 
 
 def _setting(series: int, steps: int, features: int, window: int = _WINDOW) -> tuple[Tensor, GRUClassifier, WinIT]:
-    "Random series, an untrained model, and WinIT with a briefly trained generator: time does not depend on the weights."
+    "Random series, an untrained model, and a briefly trained generator: the weights do not affect the time."
     x = torch.randn(series, steps, features, generator=torch.Generator().manual_seed(0))
     model = GRUClassifier(features, hidden=_HIDDEN).eval()
     generator = GRUGenerator(horizon=max(30, window), epochs=1, progress=False).fit(x[:32])
     return x, model, WinIT(model, window=window, samples=_SAMPLES, generator=generator)
 
-# %% ../../nbs/71_bench.ipynb #1fa10ad8
+# %% ../../nbs/71_bench.ipynb #3a8ca2be
 def _race(series: int, steps: int, features: int, repeats: int, quick: bool, progress: bool) -> dict[str, float]:
     x, model, winit = _setting(series, steps, features)
     weight, rows = (
         model.rnn.all_weights[0][1].detach().T.contiguous(),
         series * steps * features * _SAMPLES * (_WINDOW - 1),
     )
-    fast, floor = [], []
+    fast: list[float] = []
+    floors: dict[int, list[float]] = {1024: [], 2048: [], 4096: []}
     for _ in range(repeats):
-        fast.append(seconds(partial(winit.attribute, x, progress=False)))
-        floor += [seconds(partial(_products, weight, rows, batch)) for batch in (1024, 2048, 4096)]
+        for batch, times in floors.items():
+            fast.append(seconds(partial(winit.attribute, x, progress=False)))
+            times.append(seconds(partial(_products, weight, rows, batch)))
+    fast_s, floor_s = median(fast), min(map(median, floors.values()))
 
     def predict(x: Tensor) -> Tensor:
         bar.update()
@@ -78,10 +82,10 @@ def _race(series: int, steps: int, features: int, repeats: int, quick: bool, pro
         "steps": steps,
         "features": features,
         "literal_s": literal,
-        "fast_s": min(fast),
-        "floor_s": min(floor),
-        "faster_than_literal": literal / min(fast),
-        "time_over_floor": min(fast) / min(floor),
+        "fast_s": fast_s,
+        "floor_s": floor_s,
+        "faster_than_literal": literal / fast_s,
+        "time_over_floor": fast_s / floor_s,
         "largest_difference": float((got - expected).abs().max()),
     }
 

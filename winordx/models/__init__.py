@@ -3,6 +3,7 @@
 from winordx.models.classifiers import ConvClassifier, GRUClassifier, LSTMClassifier
 from winordx.models.generators import CarryGenerator, GRUGenerator, MarginalGenerator
 from winordx.models.training import fit
+from winordx.models.transformer import TransformerClassifier
 
 __all__ = [
     "CarryGenerator",
@@ -11,5 +12,6 @@ __all__ = [
     "GRUGenerator",
     "LSTMClassifier",
     "MarginalGenerator",
+    "TransformerClassifier",
     "fit",
 ]

@@ -24,7 +24,7 @@ from .classifiers import seeded
 from ..predictor import check_device
 from ..series import Split, as_split, to_tensor
 
-# %% ../../nbs/21_training.ipynb #d32e2ba2
+# %% ../../nbs/21_training.ipynb #6049980c
 Loss = Callable[[Split], Tensor]  # the losses in a batch, one for each labelled step
 
 
@@ -67,7 +67,6 @@ def train_loop(
                     optimizer.zero_grad()
                     value = loss(train[rows]).mean()
                     value.backward()
-                    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                     optimizer.step()
                     seen.append(value.item())
                 after_epoch()

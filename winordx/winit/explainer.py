@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Groups', 'WinIT']
 
-# %% ../../nbs/36_winit.ipynb #41f04988
+# %% ../../nbs/36_winit.ipynb #941935d7
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from ..checks import Progress, one_of, progress_bar, whole
 from ..engines.choosing import ENGINES, Checked, with_best_engine
 from ..explanation import Explanation, feature_index
-from ..models.generators import CarryGenerator, Generator, GRUGenerator, MarginalGenerator
+from ..models.generators import CarryGenerator, Generator, GRUGenerator, MarginalGenerator, lacks_a_past
 from ..predictor import as_predictor, model_device, running
 from ..series import Array, Series, Split, as_fitted, as_split, check_extras
 from .definition import DISTANCES
@@ -51,7 +51,7 @@ def _resolve_at(at: int, data: Split) -> Array:
         raise ValueError(f"at={at} is outside series {s}, which has {data.lengths[s]} steps. at=-1 is each one's last.")
     return steps.copy()
 
-# %% ../../nbs/36_winit.ipynb #791e998e
+# %% ../../nbs/36_winit.ipynb #2920a048
 class WinIT:
     "Scores each observation by its effect on the next `window` predictions."
 
@@ -141,7 +141,7 @@ class WinIT:
         stops = data.lengths if explained is None else explained + 1
 
         bar = progress_bar(progress, int(stops.sum()), "WinIT", "steps")
-        with bar, running(self._predictor, data, arrays) as runner:
+        with bar, running(self._predictor, data, arrays, steps=8) as runner:
             reading, target = runner.reading, settings["target"]
             if reading.output == "values" and settings["distance"] != "pd":
                 raise ValueError(
@@ -164,6 +164,8 @@ class WinIT:
                         data[rows], runner.tensor(stops[rows]), runner.extras(arrays, rows), bar.update
                     )
                     importance = differences(removed, window is None).cpu().numpy()
+                    if lacks_a_past(generator):
+                        importance[:, 0] = 0
                     _, steps, _, lags = importance.shape
                     by_lag[rows, :steps, :, :lags] = importance
                     values[rows, :steps] = _aggregate(importance, stops[rows], settings["aggregate"])

@@ -51,9 +51,9 @@ def replacements(generator: Generator, x: Tensor, starts: Tensor, steps: int, no
         raise ValueError("The generator's forecast holds NaN or infinity.")
     return found
 
-# %% ../../nbs/35_scoring.ipynb #fa666b33
+# %% ../../nbs/35_scoring.ipynb #b9f2792e
 _NUMBERS = 2**22  # in the largest arrays of one piece of work
-_ROWS = 2048  # rollouts at a time on a CPU: enough to hide Python, and few enough for the cache
+_ROWS = 6144  # rollouts at a time on a CPU: enough to hide Python, and few enough for the cache
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""The synthetic data sets, a user's own, and training on them."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import roc_auc_score
+
+import winordx as wx
+
+
+@pytest.mark.parametrize("make", [wx.datasets.spike, wx.datasets.delayed_spike, wx.datasets.state])
+def test_synthetic_data_follows_its_seed(make):
+    first, again, other = (make(n_series=50, seed=seed) for seed in (1, 1, 2))
+    assert (len(first.train), len(first.test)) == (40, 10)
+    assert_array_equal(first.test.x, again.test.x)
+    assert not np.allclose(first.test.x, other.test.x)
+    assert sorted([*first.train.ids, *first.test.ids]) == list(range(50))
+
+
+@pytest.mark.parametrize("delay", [0, 2, 12, 79])
+def test_the_label_follows_the_first_spike_by_the_delay(delay):
+    data = wx.datasets.delayed_spike(delay=delay, n_series=400).train
+    for x, y, truth in zip(data.x, data.y, data.truth):
+        spikes = np.flatnonzero(np.diff(x[:, 0], prepend=0) > 1.1)
+        on = spikes[0] + delay if len(spikes) else 80
+        assert_array_equal(y, np.arange(80) >= on)
+        assert np.argwhere(truth).tolist() == ([[spikes[0], 0]] if on < 80 else [])
+
+
+def test_state_follows_its_recipe():
+    data = wx.datasets.state().train
+    last_change = np.maximum.accumulate(np.where(data.truth.any(2), np.arange(200), 0), 1)
+    hidden = np.take_along_axis(data.truth[..., 2], last_change, 1)
+    dwell = (np.arange(200) - last_change)[:, :-1]
+    assert_allclose(hidden[:, 1:][~hidden[:, :-1]].mean(), 0.05, atol=0.003)
+    for low, high in [(0, 5), (15, 40)]:
+        cases = hidden[:, :-1] & (dwell >= low) & (dwell < high)
+        assert_allclose(hidden[:, 1:][cases].mean(), (0.95 - dwell[cases] / 500).mean(), atol=0.008)
+    chance = 1 / (1 + np.exp(-2 * np.where(hidden, data.x[..., 2], data.x[..., 1])))
+    for cases in (chance < 0.3, chance > 0.7):
+        assert_allclose(data.y[cases].mean(), chance[cases].mean(), atol=0.005)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"y": np.zeros((10, 4))}, "y must have shape"),
+        ({"y": [np.nan] * 10}, "y holds NaN"),
+        ({"y": ["yes"] * 10}, "y must hold real numbers"),
+        ({"y": [np.zeros(5)] * 9 + [np.zeros(4)]}, r"y\[9\] has 4 steps"),
+        ({"truth": np.zeros((10, 5))}, "truth must have the shape of x"),
+        ({"ids": range(9)}, "ids must hold one name for each"),
+        ({"test_fraction": 1}, "test_fraction must be above 0 and below 1"),
+    ],
+)
+def test_from_arrays_names_the_cause(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        wx.datasets.from_arrays(np.zeros((10, 5, 2)), **options)
+
+
+@pytest.mark.parametrize("kind", [wx.models.GRUClassifier, wx.models.LSTMClassifier, wx.models.ConvClassifier])
+def test_training_reads_the_last_real_step_and_repeats(kind):
+    rng = np.random.default_rng(0)
+    x = [rng.normal(size=(steps, 2)) for steps in rng.integers(2, 9, 400)]
+    data = wx.datasets.from_arrays(x, [one[-1, 0] > 0 for one in x])
+    before, models = torch.get_rng_state(), [kind(2, hidden=16, layers=1) for _ in range(2)]
+    first, second = (wx.models.fit(model, data.train, epochs=8, lr=0.02, device="cpu") for model in models)
+    assert first.equals(second) and torch.equal(before, torch.get_rng_state())
+    logits = models[0](torch.tensor(data.test.x).float())[np.arange(len(data.test)), data.test.lengths - 1, 0]
+    assert roc_auc_score(data.test.y, logits.detach()) > 0.9
+
+
+def test_training_refuses_what_it_cannot_use():
+    model, x = wx.models.GRUClassifier(2, hidden=4), np.zeros((10, 5, 2))
+    with pytest.raises(TypeError, match="from_arrays"):
+        wx.models.fit(model, x)
+    with pytest.raises(ValueError, match="has no labels"):
+        wx.models.fit(model, wx.datasets.from_arrays(x).train)
+    with pytest.raises(ValueError, match=r"classes from 0 to 1, but holds 0\.5"):
+        wx.models.fit(model, wx.datasets.from_arrays(x, np.full(10, 0.5)).train)
+    with pytest.raises(ValueError, match="device='abacus'"):
+        wx.models.fit(model, wx.datasets.from_arrays(x, np.zeros(10)).train, device="abacus")
+
+
+def test_the_generator_holds_its_last_forecast_and_keeps_the_data_units():
+    x = 1000 + 50 * torch.randn(40, 12, 2)
+    x[..., 1] = 7  # a constant feature
+    forecast = wx.models.GRUGenerator(horizon=4, epochs=3).fit(x).forecast(x, torch.arange(12), 9)
+    assert_array_equal(forecast[:, :, :, 8], forecast[:, :, :, 3])
+    assert_allclose(forecast.mean((0, 1, 2, 3)), [1000, 7], rtol=0.01)

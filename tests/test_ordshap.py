@@ -1,0 +1,216 @@
+"""OrdShap on models: players, references, targets, budgets and the result."""
+
+import math
+from contextlib import nullcontext
+from itertools import permutations, product
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from torch import nn
+from zoo import D, H, Net, gru, logits, plain, series
+
+import winordx as wx
+
+
+@pytest.fixture
+def model():
+    return wx.models.GRUClassifier(D, hidden=H).double().eval()
+
+
+def by_definition(output, x, units, reference, per_feature=False, per_step=False):
+    """Gamma, by building each changed series by hand. `units` are lists of steps that move together."""
+    owners = [(u, [t]) for u, steps in enumerate(units) for t in steps] if per_step else list(enumerate(units))
+    columns = [[f] for f in range(x.shape[1])] if per_feature else [list(range(x.shape[1]))]
+    players = [(u, steps, features) for u, steps in owners for features in columns]
+    d, gamma = len(players), np.zeros((len(players), len(units)))
+    for order in permutations(range(len(units))):
+        steps, w = [t for u in order for t in units[u]], {}
+        for present in product([0, 1], repeat=d):
+            kept = np.zeros(x.shape, bool)
+            for (_, own, features), here in zip(players, present):
+                kept[np.ix_(own, features)] = here
+            w[present] = float(np.mean(output(np.where(kept[steps], x[steps], reference))))
+        for present, i in product(w, range(d)):
+            if present[i]:
+                gain = w[present] - w[(*present[:i], 0, *present[i + 1 :])]
+                gamma[i, order.index(players[i][0])] += gain / (d * math.comb(d - 1, sum(present) - 1))
+    return gamma / math.factorial(len(units) - 1)
+
+
+def risk(model):
+    return lambda x: model(torch.tensor(x).reshape(-1, *x.shape[-2:]))[:, -1].sigmoid().detach().numpy()
+
+
+@pytest.mark.parametrize(
+    "steps, call, units, hand",
+    [
+        (4, {}, [[0], [1], [2], [3]], {}),
+        (1, {}, [[0]], {}),
+        (5, {"block": 9}, [[0, 1, 2, 3, 4]], {}),
+        (7, {"block": 3}, [[0, 1, 2], [3, 4, 5], [6]], {}),
+        (3, {"block": 2, "per_feature": True}, [[0, 1], [2]], {"per_feature": True}),
+        (5, {"times": [0.5, 0.5, 2, 9, 9]}, [[0, 1], [2], [3, 4]], {"per_step": True}),
+        (3, {"times": np.array([["2020-01", "2020-02", "2020-02"]], "datetime64")}, [[0], [1, 2]], {"per_step": True}),
+    ],
+)
+def test_players_equal_the_definition(model, steps, call, units, hand):
+    x, mean = series(1, steps).astype(float), series(20).astype(float).mean((0, 1))
+    order = wx.OrdShap(model, method="exact").fit(series(20)).attribute(x, **call)
+    assert_allclose(order.gamma[0], by_definition(risk(model), x[0], units, mean, **hand), atol=1e-9, rtol=0)
+    assert_allclose(order.predictions, risk(model)(x)[0], atol=1e-12)
+    assert_allclose(order.base + order.value.sum(1) + order.order_effect, order.predictions, atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(), (D,), (3, D), (4, 3, D)])
+def test_references_equal_the_definition(model, shape):
+    x, baseline = series(1, 3).astype(float), np.random.default_rng(1).normal(size=shape)
+    with pytest.warns(UserWarning, match="varies in time") if len(shape) > 1 else nullcontext():
+        order = wx.OrdShap(model, baseline=baseline).attribute(x)
+    assert_allclose(order.gamma[0], by_definition(risk(model), x[0], [[0], [1], [2]], baseline), atol=1e-9, rtol=0)
+
+
+def test_a_model_that_ignores_order():
+    model = logits(Net(lambda m, x: m.head(m.inner(x).tanh().amax(1)), inner=nn.Linear(D, H)).double())
+    order = wx.OrdShap(model, method="exact").fit(series()).attribute(series(2, 9), block=2)
+    assert_allclose([*order.position.ravel(), *order.order_effect], 0, atol=1e-12)
+    assert abs(order.value).max() > 1e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "mc", "budget": 400}, {"method": "ls"}, {"budget": 90}])
+def test_padding_is_never_a_player_and_neighbours_do_not_matter(model, options):
+    x, lengths = series(3, 9), [9, 3, 7]
+    x[np.arange(9) >= np.array(lengths)[:, None]] = np.nan
+    explainer = wx.OrdShap(model, baseline=0.0, **options)
+    together = explainer.attribute(x, lengths=lengths)
+    for s, length in enumerate(lengths):
+        alone = explainer.attribute(x[s : s + 1, :length])
+        for name in ("value", "position", "value_se", "position_se"):
+            assert_allclose(getattr(together, name)[s], np.pad(getattr(alone, name)[0], (0, 9 - length)), atol=1e-9)
+            assert not getattr(together, name)[s, length:].any()
+    assert together.players.groupby("series").size().tolist() == lengths
+
+
+@pytest.mark.parametrize("form", ["flat", "with a feature axis", "list", "function"])
+def test_tokens_reach_the_model_as_whole_numbers(form):
+    model = wx.models.TransformerClassifier(9, hidden=8, heads=2).double().eval()
+    x = np.array([[3, 1, 4, 8]])
+    given = {"flat": x, "list": [[3, 1, 4, 8]]}.get(form, x[..., None])
+    predictor = logits(lambda x: model(torch.as_tensor(x))) if form == "function" else model
+    order = wx.OrdShap(predictor, baseline=0).attribute(given)
+    expected = by_definition(lambda x: model(torch.tensor(x)[None]).sigmoid().item(), x.T, [[0], [1], [2], [3]], 0)
+    assert_allclose(order.gamma[0], expected, atol=1e-9, rtol=0)
+    assert order.players["label"].tolist() == ["token 3", "token 1", "token 4", "token 8"]
+    with pytest.raises(ValueError, match="tokens, which have no mean"):
+        wx.OrdShap(model).fit(given).attribute(given)
+    with pytest.raises(ValueError, match="must be a token too"):
+        wx.OrdShap(model, baseline=0.5).attribute(given)
+
+
+def test_the_target_is_the_positive_or_the_predicted_class():
+    x = 3 * series(6, 3).astype(float)
+    three = wx.models.GRUClassifier(D, hidden=H, n_classes=3).double().eval()
+    three.head[3].bias.data.zero_()
+    probs = three(torch.tensor(x))[:, -1].softmax(-1).detach().numpy()
+    order = wx.OrdShap(three, baseline=0.0).attribute(x)
+    assert_array_equal(order.target, probs.argmax(1))
+    assert len(set(order.target)) > 1
+    assert_allclose(order.predictions, probs.max(1))
+    assert_allclose(wx.OrdShap(three, baseline=0.0, target=2).attribute(x).predictions, probs[:, 2])
+
+    for outputs in (1, 2):
+        binary = logits(Net(plain, rnn=gru(), head=nn.Linear(H, outputs)).double())
+        positive, negative = (wx.OrdShap(binary, baseline=0.0, target=target).attribute(x) for target in (None, 0))
+        assert (positive.target == 1).all()
+        assert_allclose(positive.gamma, -negative.gamma, atol=1e-12)
+
+
+def test_fixed_length_models_and_extras():
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    x = series(40, 3).astype(float)
+    pipeline = make_pipeline(FunctionTransformer(lambda x: x.reshape(len(x), -1)), LogisticRegression()).fit(
+        x, x[:, 2, 0] > 0
+    )
+    order = wx.OrdShap(pipeline, baseline=0.0).attribute(x[:1])
+    expected = by_definition(lambda x: pipeline.predict_proba(x[None])[0, 1], x[0], [[0], [1], [2]], 0)
+    assert_allclose(order.gamma[0], expected, atol=1e-9, rtol=0)
+
+    scaled = wx.Predictor(lambda x, gain: gain * x[:, :, 0].sum(1), output="values")
+    order = wx.OrdShap(scaled, baseline=0.0).attribute(x[:2], extras={"gain": [2.0, -1.0]})
+    assert_allclose(order.value, x[:2, :, 0] * [[2], [-1]], atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:baseline varies")
+@pytest.mark.parametrize("budget", [300, 1024, 5000])
+@pytest.mark.parametrize("references", [1, 3])
+def test_rows_are_counted_bounded_and_within_the_budget(budget, references):
+    model, rows = wx.models.GRUClassifier(D, hidden=H, n_classes=3), []
+    model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    order = wx.OrdShap(model, budget=budget, baseline=series(references, 60, seed=1)).attribute(series(1, 60), block=8)
+    assert order.calls[0] + order.meta["probe_calls"] == sum(rows) <= budget
+    assert budget / 3 < sum(rows) and max(rows) <= 2**14 // 60 and len(rows) < 12 + sum(rows) / 100
+
+
+@pytest.mark.parametrize(
+    "options, call, message",
+    [
+        ({"method": "exact"}, {}, "method='exact' needs far too many calls for 14 players.*block="),
+        ({"method": "exact", "budget": 100}, {"block": 4}, "method='exact' needs 382 calls"),
+        ({"budget": 30}, {}, "budget=30 is too small for 14 players: it takes at least 70"),
+        ({"budget": 5}, {"block": 14}, "budget=5 is too small"),
+        ({"baseline": None}, {}, r"Call \.fit\(train_x\) first, or pass baseline="),
+        ({"baseline": "mean"}, {}, "baseline must hold real numbers"),
+        ({"baseline": [0, 0]}, {}, r"baseline must be one number, or have shape \(3,\)"),
+        ({"baseline": np.zeros((5, 3))}, {}, r"got \(5, 3\)"),
+        ({"baseline": np.nan}, {}, "baseline holds NaN"),
+        ({}, {"block": 0}, "block must be at least 1"),
+        ({}, {"block": 2, "times": range(14)}, "Pass only one"),
+        ({}, {"times": range(13)}, "one entry for each of the 14 steps"),
+        ({}, {"times": range(14, 0, -1)}, "must never fall"),
+        ({}, {"times": [np.nan] * 14}, "be missing"),
+        ({}, {"x": series()[0]}, "3 axes"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_is_called(options, call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        wx.OrdShap(lambda x: pytest.fail("called"), **{"baseline": 0.0, **options}).attribute(**{"x": series(), **call})
+
+
+def test_a_model_that_fails_on_the_reference_or_has_no_single_output():
+    with pytest.raises(ValueError, match=r"returned NaN.*baseline="):
+        wx.OrdShap(
+            wx.Predictor(lambda x: (x / x).sum((1, 2)), output="values", inputs="torch"), baseline=0.0
+        ).attribute(series())
+    with pytest.raises(ValueError, match=r"returns 3 values.*target="):
+        wx.OrdShap(wx.Predictor(lambda x: x[:, -1], output="values"), baseline=0.0).attribute(series())
+
+
+def test_tables_plots_and_text(model, tmp_path):
+    names = [r"$\oops{$", "<img src=x>", "_c"]
+    order = wx.OrdShap(model, baseline=0.0).attribute(
+        series(2, 7), lengths=[7, 4], block=3, per_feature=True, feature_names=names
+    )
+    frame = order.to_frame()
+    assert frame.loc[7, ["label", "place", "start", "stop", "feature"]].tolist() == [
+        "<img src=x>, step 6",
+        2,
+        6,
+        7,
+        names[1],
+    ]
+    assert_array_equal(frame["value"], [*order.value[0], *order.value[1, :6]])
+    assert abs(order.top(1, series=0, by="position")["position"].item()) == abs(order.position[0]).max()
+    assert "<img" not in str(order.highlight()) and "&lt;img src=x&gt;" in order.highlight()._repr_html_()
+    assert not order.value.flags.writeable
+
+    figures = [order.plot(1), order.plot_gamma(1), order.plot_places(players=[0, 2]), order.plot_scatter()]
+    assert_allclose([bar.get_width() for bar in figures[0].axes[1].patches], order.position[1, :6])
+    assert_array_equal(figures[1].axes[0].images[0].get_array(), order.gamma[1, :6, :2])
+    for figure in figures:
+        figure.savefig(tmp_path / "figure.png")
+    with pytest.raises(ValueError, match="no gamma"):
+        wx.OrdShap(model, baseline=0.0, method="ls").attribute(series(1, 6)).plot_gamma()

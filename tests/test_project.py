@@ -1,0 +1,57 @@
+"""The notebooks run, the package is their export, and the README is true."""
+
+import filecmp
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "nbs").glob("*.ipynb"))
+
+
+def run(*command, cwd=ROOT):
+    done = subprocess.run(
+        [Path(sys.executable).with_name(command[0]), *command[1:]], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_runs(notebook):
+    assert "Success" in run("nbdev-test", str(notebook), "--n-workers", "0")
+
+
+def test_the_package_is_a_fresh_export_of_clean_notebooks(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    for init in (ROOT / "winordx").rglob("__init__.py"):  # the only files written by hand
+        (tmp_path / init.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(init, tmp_path / init.relative_to(ROOT))
+    run("nbdev-clean", cwd=tmp_path)
+    run("nbdev-export", cwd=tmp_path)
+
+    ours, fresh = (
+        {p.relative_to(root) for pattern in ("winordx/**/*.py", "nbs/*.ipynb") for p in root.glob(pattern)}
+        for root in (ROOT, tmp_path)
+    )
+    assert ours == fresh
+    assert not [path for path in ours if not filecmp.cmp(ROOT / path, tmp_path / path, shallow=False)], (
+        "run make export"
+    )
+
+
+def test_a_notebook_imports_only_lower_numbers():
+    sources = {path.name: path.read_text(encoding="utf-8") for path in NOTEBOOKS}
+    homes = {module: name for name, text in sources.items() for module in re.findall(r"default_exp ([\w.]+)", text)}
+    for name, text in sources.items():
+        assert all(homes.get(module, "") < name for module in re.findall(r"from winordx\.([\w.]+) import", text)), name
+
+
+def test_importing_loads_no_heavy_library():
+    code = "import sys, winordx; print(*sys.modules)"
+    assert not {"matplotlib.pyplot", "captum", "transformers", "sklearn"} & set(run("python", "-c", code).split())
