@@ -55,3 +55,15 @@ def test_a_notebook_imports_only_lower_numbers():
 def test_importing_loads_no_heavy_library():
     code = "import sys, winordx; print(*sys.modules)"
     assert not {"matplotlib.pyplot", "captum", "transformers", "sklearn"} & set(run("python", "-c", code).split())
+
+
+def test_the_readme_example_runs_and_its_links_lead_somewhere(capsys):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
+    assert names["exp"].meta["engine"] == "resume" and names["order"].value.shape == (1, 5)
+    assert "score" in capsys.readouterr().out
+    assert not [link for link in re.findall(r"\]\(([^)]+)\)", readme) if not (ROOT / link).exists()]
+    for notebook in NOTEBOOKS:
+        links = re.findall(r"\]\((\w+\.ipynb)\)", notebook.read_text(encoding="utf-8"))
+        assert all(notebook.with_name(link).exists() for link in links), notebook.name

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['hardware', 'write_table', 'read_table', 'stored', 'provenance']
 
-# %% ../../nbs/70_results.ipynb #f8ebdcb1
+# %% ../../nbs/70_results.ipynb #f0292755
 import json
 import os
 import platform
 import time
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import torch
 
 from ..explanation import VERSION
 
-# %% ../../nbs/70_results.ipynb #2c53d972
+# %% ../../nbs/70_results.ipynb #e1c9c126
 _FORMAT = 1
 
 
@@ -56,10 +57,11 @@ def stored(
     *,
     recompute: bool = False,
     folder: str | Path = "results",
-    **settings: Any,  # passed to `experiment`, and recorded
+    **settings: Any,  # passed to `experiment`, and recorded along with its defaults
 ) -> pd.DataFrame:
     "The table of an experiment: the stored one, unless it is missing, has other settings, or `recompute` is set."
     path = Path(folder, f"{experiment.__name__}.csv")
+    settings = {name: p.default for name, p in signature(experiment).parameters.items()} | settings
     if recompute or not path.exists() or read_table(path).attrs["settings"] != json.loads(json.dumps(settings)):
         began = time.perf_counter()
         table = experiment(**settings)
