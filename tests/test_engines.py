@@ -8,7 +8,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from torch import nn
-from zoo import MODELS, D, H, Net, Table, gru, logits, oracle, plain, series
+from zoo import MODELS, D, H, Net, Table, gru, left_conv, logits, oracle, plain, series
 
 import winordx as wx
 from winordx.winit import scoring
@@ -154,3 +154,41 @@ def test_the_model_and_the_random_state_are_left_as_they_were(stop):
         winit.attribute(series(10))
     assert snapshot() == before
     assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("alarm", [lambda x: x[..., :1].cummax(1).values > 6, lambda x: band(x).cummax(1).values])
+def test_an_alarm_beside_convolutions_is_not_cropped_away(alarm):
+    model = Net(lambda m, x: m.head(left_conv(m, x)) + 3 * alarm(x), conv=nn.Conv1d(D, H, 3))
+    x, generator = series(70, 20), Table(20, 1, 3)
+    x[66, 15, 0] = 7
+    exp = wx.WinIT(logits(model), window=3, generator=generator).attribute(x)
+    assert_allclose(exp.by_lag, oracle(model, x, generator), atol=1e-5, rtol=0)
+
+
+def test_an_alarm_that_only_a_carried_value_sets_off():
+    model, x = Net(lambda m, x: plain(m, x) + 3 * ((x[..., :1] > 5).cumsum(1) >= 3), rnn=gru()), series(40, 12)
+    x[17, 4, 0] = 6
+    found, expected = (wx.WinIT(logits(model), generator="carry", engine=e).attribute(x) for e in ("auto", "prefix"))
+    assert found.meta["engine"] == "causal"
+    assert_allclose(found.by_lag, expected.by_lag, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "pad",
+    [
+        lambda x: nn.functional.pad(x, (4, 0)),
+        lambda x: nn.functional.pad(x, (4, 0), value=1.0),
+        lambda x: nn.functional.pad(x, (4, 0), mode="replicate"),
+    ],
+)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_dilated_convolutions_however_they_are_padded(pad, groups):
+    model = Net(
+        lambda m, x: m.head(m.second(pad(left_conv(m, x).relu().transpose(1, 2))).transpose(1, 2)),
+        conv=nn.Conv1d(D, H, 3),
+        second=nn.Conv1d(H, H, 3, dilation=2, groups=groups, bias=False),
+    )
+    x, generator = series(2, 20), Table(20, 2, 9)
+    exp = wx.WinIT(logits(model), window=9, generator=generator, samples=2).attribute(x)
+    assert exp.meta["engine"] == "causal"
+    assert_allclose(exp.by_lag, oracle(model, x, generator), atol=1e-5, rtol=0)

@@ -1,6 +1,7 @@
 """Explain sequence models: which observation mattered and when, and whether it was the value or the order."""
 
-from winordx import datasets, models, ordshap
+from winordx import baselines, datasets, evaluation, models, ordshap
+from winordx.evaluation.comparing import evaluate
 from winordx.explanation import VERSION, Explanation
 from winordx.ordshap.explainer import OrdShap
 from winordx.ordshap.result import OrderExplanation
@@ -8,4 +9,4 @@ from winordx.predictor import Predictor
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION
-__all__ = ["Explanation", "OrdShap", "OrderExplanation", "Predictor", "WinIT", "datasets", "models", "ordshap"]
+__all__ = ["Explanation", "OrdShap", "OrderExplanation", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "models", "ordshap"]

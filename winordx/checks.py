@@ -20,12 +20,12 @@ def one_of(name: str, value: object, options: Sequence[str]) -> str:
         raise ValueError(f"{name}={value!r} is not known. Use one of: {', '.join(map(repr, options))}.")
     return value
 
-# %% ../nbs/00_checks.ipynb #3bc87540
-def whole(name: str, value: object, minimum: int = 1) -> int:
+# %% ../nbs/00_checks.ipynb #b1ec81f4
+def whole(name: str, value: object, minimum: int | None = 1) -> int:
     "`value` as an `int`, if it is a whole number of at least `minimum`."
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
-    if int(value) < minimum:
+    if minimum is not None and int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
     return int(value)
 
@@ -42,7 +42,7 @@ def positive(name: str, value: object, below: float = math.inf) -> float:
 
 def position(name: str, value: Any, size: int, of: str) -> int:
     "`value` as an index into `size` things. A negative one counts from the end."
-    whole(name, value, -(2**63))
+    whole(name, value, None)
     if not -size <= value < size:
         raise ValueError(f"{name}={value} is out of range for {size} {of}. Use 0 to {size - 1}.")
     return int(value) % size

@@ -206,7 +206,7 @@ def feature_index(name: str, feature: int | str, names: tuple[str, ...]) -> int:
         raise ValueError(f"{name} names {feature!r}, which is not among the features: {', '.join(names)}.")
     return names.index(feature)
 
-# %% ../nbs/05_explanation.ipynb #2de39d75
+# %% ../nbs/05_explanation.ipynb #223d20fe
 def _plot_feature(ax: "Axes", exp: Explanation, s: int, f: int, ringed: list[int]) -> None:
     data, steps = exp.data, exp.lengths[s]
     line = (data.x if data.raw is None else data.raw)[s, :steps, f]
@@ -228,7 +228,8 @@ def _plot_prediction(ax: "Axes", exp: Explanation, s: int) -> None:
         shown = [exp.meta["target"] % outputs]
     for k in sorted(shown):
         label = f"{'output' if regression else 'class'} {k}"
-        ax.plot(predictions[:, k], color=BLUE if len(shown) == 1 else None, label=label)
+        lone = np.isfinite(predictions[:, k]).sum() == 1
+        ax.plot(predictions[:, k], "o" if lone else "-", color=BLUE if len(shown) == 1 else None, label=label)
     if outputs > 1:
         ax.legend(loc="upper left", ncols=6, fontsize=8, frameon=False)
     if not regression:

@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid
 
 from .checks import position
 
-# %% ../nbs/02_outputs.ipynb #f8d9503e
+# %% ../nbs/02_outputs.ipynb #fd89005e
 OUTPUTS = ("logits", "probs", "log_probs", "multilabel", "values")
 _SMALLEST = 1e-7
 
@@ -44,6 +44,16 @@ class Reading:
     def check_target(self, target: int) -> int:
         "`target` as an index from 0. Both classes of a binary model have one, even with a single output."
         return position("target", target, 2 if self.binary else self.size, "outputs")
+
+    def fixed_target(self, target: int | None) -> int | None:
+        "The one output to explain in every series, or None if it is each series' predicted class."
+        if target is not None:
+            return self.check_target(target)
+        if self.binary or self.size == 1:
+            return int(self.binary)
+        if self.output == "values":
+            raise ValueError(f"The model returns {self.size} values. Say which one to explain with target=.")
+        return None
 
     def pick(self, raw: Tensor, target: int) -> Tensor:
         "The prediction for one output."

@@ -18,10 +18,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# %% ../nbs/04_plots.ipynb #fad23337
+# %% ../nbs/04_plots.ipynb #ed96fabc
 BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#777777"
 DIVERGING = "RdBu_r"
-METHOD_COLOURS = {"WinIT": BLUE, "OrdShap": RED, "KernelSHAP": SKY, "LIME": PINK, "IG": GREEN, "Random": GREY}
+METHOD_COLOURS = {
+    **{"WinIT": BLUE, "OrdShap": RED, "KernelSHAP": SKY, "LIME": PINK, "Random": GREY},
+    **{"IG": GREEN, "DeepLIFT": "#117733", "GradientSHAP": "#88CCAA"},
+    **{"FO": "#DDCC77", "AFO": ORANGE, "FIT": "#882255", "Dynamask": "#332288"},
+}
 
 
 def plain(text: object) -> str:

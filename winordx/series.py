@@ -4,20 +4,21 @@
 
 # %% auto #0
 __all__ = ['Array', 'Series', 'Split', 'to_numpy', 'numeric', 'pad', 'check_names', 'default_names', 'as_split', 'as_fitted',
-           'check_extras', 'series_rng', 'to_tensor']
+           'check_extras', 'series_rng', 'equal_lengths', 'to_tensor']
 
-# %% ../nbs/01_series.ipynb #2e45c335
+# %% ../nbs/01_series.ipynb #89469414
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-# %% ../nbs/01_series.ipynb #510f2334
+# %% ../nbs/01_series.ipynb #41ce8f71
 Array: TypeAlias = NDArray[Any]
 
 
@@ -30,6 +31,7 @@ class Split:
     lengths: Array  # (series,): the real steps; what follows is padding
     feature_names: tuple[str, ...]
     ids: Array  # (series,)
+    subjects: Array | None = None  # (series,): whose series each is; splits and folds keep a subject's together
     y: Array | None = None  # (series,) or (series, time)
     truth: Array | None = None  # like `x`: the cells known to matter
     raw: Array | None = None  # like `x`, in the original units
@@ -99,7 +101,7 @@ def pad(name: str, series: Sequence[Any]) -> tuple[Array, Array]:
         row[: len(one)] = one
     return padded, lengths
 
-# %% ../nbs/01_series.ipynb #a067352d
+# %% ../nbs/01_series.ipynb #b8db3141
 def _check_lengths(lengths: Any, series: int, steps: int) -> Array:
     lengths = numeric("lengths", lengths)
     if lengths.shape != (series,):
@@ -140,6 +142,15 @@ def default_names(features: int) -> tuple[str, ...]:
     return tuple(f"feature {f}" for f in range(features))
 
 
+def _same_columns(tables: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+    "`tables`, each with its columns in the order of the first."
+    columns = list(tables[0].columns)
+    for i, table in enumerate(tables):
+        if Counter(table.columns) != Counter(columns):
+            raise ValueError(f"x[{i}] has the columns {list(table.columns)}, but x[0] has {columns}.")
+    return [table[columns] for table in tables]
+
+
 def as_split(
     x: Series,
     lengths: ArrayLike | None = None,
@@ -151,6 +162,8 @@ def as_split(
     if known is not None:
         array, own_lengths = known.x, known.lengths
     elif isinstance(x, list | tuple):
+        if x and all(isinstance(one, pd.DataFrame) for one in x):
+            x, feature_names = _same_columns(x), list(x[0].columns) if feature_names is None else feature_names
         array, own_lengths = pad("x", x)
     else:
         array = numeric("x", x)
@@ -207,7 +220,14 @@ def series_rng(seed: int, steps: Array) -> np.random.Generator:
     digest = hashlib.blake2b(np.ascontiguousarray(steps, dtype=np.float32).tobytes(), digest_size=16).digest()
     return np.random.default_rng([seed, int.from_bytes(digest, "little")])
 
-# %% ../nbs/01_series.ipynb #268acb74
+# %% ../nbs/01_series.ipynb #2a858f5a
+def equal_lengths(data: Split, rows: Callable[[int], int]) -> Iterator[Array]:
+    "The indices of all series, in batches of one length and at most `rows(length)` series."
+    for length in np.unique(data.lengths)[::-1]:
+        same = np.flatnonzero(data.lengths == length)
+        yield from np.array_split(same, -(-len(same) // max(1, rows(int(length)))))
+
+
 def to_tensor(data: Split) -> torch.Tensor:
     "A copy of `data.x`, cut to the longest series, with each last real step repeated as padding."
     steps = np.minimum(np.arange(data.lengths.max()), data.lengths[:, None] - 1)

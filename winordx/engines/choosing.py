@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ENGINES', 'Maker', 'Mismatch', 'Checked', 'with_best_engine']
 
-# %% ../../nbs/33_choosing.ipynb #65dfa461
+# %% ../../nbs/33_choosing.ipynb #ddb35ae5
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy, deepcopy
@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .resume import Resume, ResumeFromOutputs, recurrent_layers
+from .resume import Resume, ResumeFromOutputs, Stepping, recurrent_layers
 from .rollouts import Causal, Prefix, Rollouts, receptive_field
+from .streamed import Streamed
 from ..predictor import Extras, Runner, take
 from ..series import Array, Split, to_tensor
 
-# %% ../../nbs/33_choosing.ipynb #299bb1e9
+# %% ../../nbs/33_choosing.ipynb #784b53dd
 ENGINES = ("resume", "causal", "prefix")
 Maker = Callable[[Runner], Prefix]
 
@@ -46,9 +47,9 @@ def _series_gaps(engine: Prefix, base: Tensor, lengths: Tensor, ends: Iterable[i
     "How far an engine's outputs for unchanged series are from plain calls that end at `ends` and at `lengths`."
     runner, gaps = engine.runner, base.new_zeros(len(base), dtype=torch.float64)
     calls = {end: lengths >= end for end in ends}
-    if _one_call_checks(engine):
+    if _one_call_checks(engine) or (isinstance(engine, Causal) and engine.field):
         gaps = _gaps(runner, base, engine.plain())
-    else:
+    if not _one_call_checks(engine):
         calls = {end: lengths == end for end in lengths.unique().tolist()} | calls
     for end, rows in calls.items():
         if rows.any():
@@ -59,13 +60,13 @@ def _series_gaps(engine: Prefix, base: Tensor, lengths: Tensor, ends: Iterable[i
 
 def _one_call_checks(engine: Prefix) -> bool:
     "Stepping cannot see the future, so if it matches one call at every step, that call did not either."
-    return isinstance(engine, Resume) and engine.runner.per_step
+    return isinstance(engine, Stepping) and engine.runner.per_step
 
 
 def _spread(length: int, count: int) -> list[int]:
     return np.unique(np.linspace(1, length, count).round().astype(int)).tolist()
 
-# %% ../../nbs/33_choosing.ipynb #f4065fa9
+# %% ../../nbs/33_choosing.ipynb #c95e2adf
 def _twin(runner: Runner, x: Tensor, extras: Extras) -> Runner | None:
     "`runner` in double precision, if the model allows it."
     if runner.dtype == torch.float64:
@@ -81,11 +82,12 @@ def _twin(runner: Runner, x: Tensor, extras: Extras) -> Runner | None:
 
 
 def _with_spikes(x: Tensor) -> Tensor:
-    "`x` twice over: with one huge spike up in every feature, and with one down."
-    _, length, features = x.shape
+    "`x` four times over: with a huge spike in every feature, and with a huge plateau, each up and down."
+    (_, length, features), huge = x.shape, 100 * (1 + x.abs().amax((0, 1)))
     spikes, column = torch.zeros_like(x), torch.arange(features, device=x.device)
-    spikes[:, (length // 4 + column) % max(1, length - 1), column] = 100 * (1 + x.abs().amax((0, 1)))
-    return torch.cat([x + spikes, x - spikes])
+    spikes[:, (length // 4 + column) % max(1, length - 1), column] = huge
+    plateau = huge * (torch.arange(length, device=x.device) > 0)[:, None]
+    return torch.cat([x + spikes, x - spikes, x + plateau, x - plateau])
 
 
 def _probe(engine: Prefix, x: Tensor, extras: Extras) -> float:
@@ -101,7 +103,7 @@ def _probe(engine: Prefix, x: Tensor, extras: Extras) -> float:
     unchanged = _series_gaps(engine, base, torch.full_like(rows, length), {1, (length + 2) // 3})
     return float(max(changed.max(), unchanged.max()))
 
-# %% ../../nbs/33_choosing.ipynb #bd9ecaf5
+# %% ../../nbs/33_choosing.ipynb #44b8de8f
 class Checked:
     "An engine that raises `Mismatch` when it strays from plain calls."
 
@@ -132,7 +134,7 @@ class Checked:
             )
         self.runner.reading.check_range(base[torch.arange(x.shape[1], device=x.device) < lengths[:, None]])
         self.spots: list[tuple[Tensor, ...]] = []
-        self.rate, self.due = max(16, len(x) // 2) / float(lengths.sum()), 1.0  # spot checks for each start
+        self.rate, self.due = max(16, len(x)) / float(lengths.sum()), 1.0  # spot checks for each start
         return base
 
     def run(self, rollouts: Rollouts, last: bool = False, share: float = 1.0) -> Tensor:
@@ -168,7 +170,7 @@ class Checked:
             _gaps(self.runner, got[:, None], expected[:, None]), x, ends, extras, "a series with replaced values"
         )
 
-# %% ../../nbs/33_choosing.ipynb #036699fe
+# %% ../../nbs/33_choosing.ipynb #03447d39
 def _candidates(runner: Runner) -> Iterator[tuple[str, Maker | str]]:
     "The ways to run this model, fastest first; or, for an engine that cannot, the reason."
     layers = recurrent_layers(runner.model)
@@ -184,18 +186,18 @@ def _candidates(runner: Runner) -> Iterator[tuple[str, Maker | str]]:
         yield "causal", "the model does not return a prediction for every step"
     else:
         if (field := receptive_field(runner.model)) and not layers:
-            yield "causal", partial(Causal, field=field)
+            yield from [("causal", Streamed), ("causal", partial(Causal, field=field))]
         yield "causal", Causal
     yield "prefix", Prefix
 
 
 def _pass_probe(make: Maker, runner: Runner, x: Tensor, extras: Extras) -> None:
-    x, three = runner.tensor(x), torch.zeros(3, dtype=torch.long, device=x.device)
+    x, same = runner.tensor(x), torch.zeros(5, dtype=torch.long, device=x.device)
     try:
         try:
-            gap = _probe(make(runner), torch.cat([x, _with_spikes(x)]), take(extras, three))
+            gap = _probe(make(runner), torch.cat([x, _with_spikes(x)]), take(extras, same))
         except Exception:  # the model may refuse such values
-            gap = _probe(make(runner), torch.cat([x, x.flip(1)]), take(extras, three[:2]))
+            gap = _probe(make(runner), torch.cat([x, x.flip(1)]), take(extras, same[:2]))
     except Exception as error:
         raise Mismatch(f"the probe failed with {type(error).__name__}: {error}") from error
     if gap > (1e-6 if runner.dtype == torch.float64 else 2e-4):
@@ -211,7 +213,8 @@ def with_best_engine(
 ) -> dict[str, Any]:
     "Do `work` on the fastest engine that is right for the model, and report which."
     longest = data.lengths.argmax(0, keepdims=True)
-    x, sample = runner.tensor(to_tensor(data[longest])[:, :8].double()), runner.extras(extras, longest)
+    steps = 8 + (receptive_field(runner.model) or 0) * 3 // 2  # long enough that something is cropped
+    x, sample = runner.tensor(to_tensor(data[longest])[:, :steps].double()), runner.extras(extras, longest)
     twin = None if wanted == "prefix" else _twin(runner, x, sample)
     refused: dict[str, str] = {}
     for name, make in _candidates(runner):

@@ -32,7 +32,7 @@ class Rollouts:
         inside = (lag >= 0) & (lag < self.steps[:, None])
         return torch.where(inside[:, None, :, None], new, x[self.series[:, None], time][:, None])
 
-# %% ../../nbs/30_rollouts.ipynb #a27960df
+# %% ../../nbs/30_rollouts.ipynb #dc08c403
 class Prefix:
     "Calls the model on every prefix. The other engines refine it."
 
@@ -45,9 +45,9 @@ class Prefix:
         "How many numbers `begin` keeps for each step of each series."
         return self.runner.reading.size
 
-    def reach(self, steps: int, length: int) -> int:
-        "How many steps of input are held for a rollout of `steps` in a series of `length`."
-        return length
+    def held(self, steps: int, length: int, width: int) -> int:
+        "How many numbers are held for a rollout of `steps` in a series of `length`, at `width` for a step of input."
+        return length * width
 
     def begin(self, x: Tensor, extras: Extras) -> Tensor:
         "Take up some series, and return their raw outputs at every step: (series, time, outputs)."
@@ -71,6 +71,13 @@ class Prefix:
                 "WinIT needs a prediction for every length. Wrap the model in a function that pads a short series."
             ) from error
 
+    def step_by_step(self, rows: int) -> Tensor:
+        "The outputs for the unchanged series, as rollouts of one step, `rows` at a time."
+        series, length, _ = self.x.shape
+        cells, inputs = torch.arange(series * length, device=self.x.device), self.x.flatten(0, 1)[:, None, None]
+        steps = (Rollouts(c // length, c % length, torch.ones_like(c), inputs[c]) for c in cells.split(rows))
+        return torch.cat([self.run(step) for step in steps]).reshape(series, length, -1)
+
     def _empty(self, rollouts: Rollouts, last: bool) -> Tensor:
         pairs, variants, steps, _ = rollouts.inputs.shape
         return self.x.new_zeros(pairs, variants, 1 if last else steps, self.runner.reading.size)
@@ -91,7 +98,7 @@ class Prefix:
                 outputs[pairs, :, lag] = found[:, 0].unflatten(0, (len(pairs), -1)).to(outputs)
         return outputs
 
-# %% ../../nbs/30_rollouts.ipynb #67d685ce
+# %% ../../nbs/30_rollouts.ipynb #e242ee48
 def receptive_field(model: object) -> int | None:
     "How many steps a model sees if its convolutions follow one another, and are its only memory."
     layers = [m for m in model.modules() if isinstance(m, nn.Conv1d)] if isinstance(model, nn.Module) else []
@@ -107,11 +114,14 @@ class Causal(Prefix):
         super().__init__(runner)
         self.field = field
 
-    def reach(self, steps: int, length: int) -> int:
-        return length if self.field is None else min(length, steps + self.field)
+    def held(self, steps: int, length: int, width: int) -> int:
+        return width * (length if self.field is None else min(length, steps + self.field))
 
     def _unchanged(self) -> Tensor:
-        return self.plain()
+        "From cropped calls too, where there is a field, so that every step of every series puts it to the test."
+        if self.field is None:
+            return self.plain()
+        return self.step_by_step(max(1, 2**22 // (self.field * self.x.shape[2])))
 
     def run(self, rollouts: Rollouts, last: bool = False) -> Tensor:
         start, (_, variants, steps, _) = rollouts.start, rollouts.inputs.shape

@@ -6,8 +6,9 @@
 __all__ = ['ESTIMATORS', 'network_game', 'closed_form_game', 'independent_pairs', 'seven_players', 'many_players', 'crossover',
            'sensitivity', 'execution_time', 'ordshap_memory']
 
-# %% ../../nbs/73_estimators.ipynb #7bf4c6c6
+# %% ../../nbs/73_estimators.ipynb #dd8a8fff
 import time
+import warnings
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -70,7 +71,7 @@ def independent_pairs(game: Game, budget: int, seed: int) -> Array:
         gamma[i] = (play(rank <= rank[:, [i]], place) - play(rank < rank[:, [i]], place)).reshape(d, -1).mean(1)
     return summary_weights(d) @ gamma.T
 
-# %% ../../nbs/73_estimators.ipynb #67329e6f
+# %% ../../nbs/73_estimators.ipynb #fdf0371a
 ESTIMATORS: dict[str, dict[str, Any]] = {
     "auto": {},
     "walks": {"method": "mc"},
@@ -81,7 +82,9 @@ ESTIMATORS: dict[str, dict[str, Any]] = {
 
 def _run(game: Game, name: str, budget: int, seed: int) -> Estimate | None:
     try:
-        return solve(game, budget=budget, seed=seed, **ESTIMATORS[name])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "method='mc' needs")  # how it fares then is what we measure
+            return solve(game, budget=budget, seed=seed, **ESTIMATORS[name])
     except ValueError as error:
         if "too small" not in str(error):
             raise

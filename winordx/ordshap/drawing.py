@@ -82,8 +82,8 @@ def place_lines(table: pd.DataFrame, gamma: Array, title: str) -> "Figure":
     ax.set_title(plain(title), loc="left")
     return figure
 
-# %% ../../nbs/46_order_plots.ipynb #be2fa1be
-def scatter(table: pd.DataFrame, title: str, named: int = 10) -> "Figure":
+# %% ../../nbs/46_order_plots.ipynb #6ced0075
+def scatter(table: pd.DataFrame, title: str, named: int = 6) -> "Figure":
     "Position against value, naming the players that stand out."
     figure, ax = canvas(6.5, 4.5)
     ax.axhline(0, color=GREY, linewidth=0.8)
@@ -94,7 +94,7 @@ def scatter(table: pd.DataFrame, title: str, named: int = 10) -> "Figure":
     )
     scaled, taken = points / np.maximum(np.ptp(points, axis=0), 1e-12), np.empty((0, 2))
     for i in np.argsort(-np.hypot(*scaled.T)):
-        if len(taken) < named and not (np.abs(taken - scaled[i]) < [0.25, 0.05]).all(1).any():
+        if len(taken) < named and not (np.abs(taken - scaled[i]) < [0.3, 0.08]).all(1).any():
             taken = np.vstack([taken, scaled[i]])
             ax.annotate(
                 plain(_short(table["label"].iloc[i])), points[i], xytext=(4, 4), textcoords="offset points", fontsize=8

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain_orders', 'OrdShap']
 
-# %% ../../nbs/48_ordshap.ipynb #31dd3ae4
+# %% ../../nbs/48_ordshap.ipynb #c9787071
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Self
@@ -16,11 +16,10 @@ from numpy.typing import ArrayLike
 
 from ..checks import Progress, progress_bar, whole
 from ..models.generators import moments
-from ..models.training import has_embedding
 from .removal import Players, check_reference, check_times, choose_target, model_game, share_out
 from .result import OrderExplanation, gather
 from .solving import Solver
-from ..predictor import Predictor, as_predictor, running
+from ..predictor import Predictor, as_predictor, has_embedding, running
 from ..series import Array, Series, Split, as_fitted, as_split, check_extras, numeric, series_rng
 
 # %% ../../nbs/48_ordshap.ipynb #000d1ba6
@@ -77,7 +76,7 @@ def _labels(data: Split, s: int, players: Players, tokens: bool) -> list[str]:
         return labels
     return [f"{feature}, {label}" for label in labels for feature in data.feature_names]
 
-# %% ../../nbs/48_ordshap.ipynb #911e295e
+# %% ../../nbs/48_ordshap.ipynb #b1b26505
 def _with_feature_axis(x: Series) -> tuple[Series, bool]:
     "`x`, given a feature axis if it is (series, time) of whole numbers, and whether it was."
     if isinstance(x, Split):
@@ -101,11 +100,11 @@ class OrdShap:
         tol: float | None = None,  # stop once the largest standard error is this fraction of the largest value
         permutations: int | None = None,  # orders for each coalition in a regression (2); makes "auto" use regression
         baseline: Any = None,  # a number or token, (D,), (T, D) or (K, T, D); by default the mean from `fit`
-        target: int | None = None,  # by default the positive class of a binary model, else the predicted class
+        target: int | None = None,  # a class or output; by default class 1 of a binary model, else the predicted class
         seed: int = 0,
     ) -> None:
         self._predictor, self._solver = as_predictor(model), Solver(method, budget, tol, permutations, seed)
-        self._target = None if target is None else whole("target", target, -(2**62))
+        self._target = None if target is None else whole("target", target, None)
         self._baseline = (
             baseline if baseline is None or isinstance(baseline, Split) else numeric("baseline", baseline).copy()
         )
@@ -142,7 +141,7 @@ class OrdShap:
         feature_names: Sequence[str] | None = None,
         block: int = 1,  # steps in each player
         per_feature: bool = False,  # make each feature of a block a player of its own
-        times: Any = None,  # (time,) or (series, time): steps with the same time move together
+        times: Any = None,  # (time,) or (series, time): steps with the same time move together, such as a split's `times`
         progress: Progress = "auto",
     ) -> OrderExplanation:
         "The value and position importance of every player in `x`."
@@ -155,7 +154,8 @@ class OrdShap:
             raise ValueError("times= and block= both say which steps belong together. Pass only one.")
         if self._baseline is None and tokens:
             raise ValueError(
-                "x holds tokens, which have no mean. Pass baseline=, the token that stands for a removed one."
+                "x holds tokens, which have no mean. Pass baseline=, the token that stands for a removed one. "
+                "If these numbers are counts, pass them as floats of shape (series, time, feature)."
             )
         if self._baseline is None and self._mean is None:
             raise ValueError(

@@ -82,13 +82,17 @@ def arrange(x: Tensor, reference: Tensor, players: Players, present: Array, plac
     kept = present[np.arange(len(place))[:, None, None], players.cells[source]]
     return torch.where(torch.from_numpy(kept).to(x.device)[:, None], x[torch.from_numpy(source)][:, None], reference)
 
-# %% ../../nbs/45_removal.ipynb #6d18d444
+# %% ../../nbs/45_removal.ipynb #57920681
 def check_reference(baseline: Any, data: Split, tokens: bool, flat: bool) -> Array:
     "`baseline` as (references, time, feature)."
     _, steps, features = data.x.shape
     longest = int(data.lengths.max())
     if isinstance(baseline, Split):
-        baseline = baseline.x[:, : baseline.lengths.min()]
+        if baseline.lengths.min() < longest:
+            raise ValueError(
+                f"baseline holds a series of {baseline.lengths.min()} steps, and x one of {longest}. Pass longer ones."
+            )
+        baseline = baseline.x
     given = reference = numeric("baseline", baseline)
     if flat and given.size > 1 and given.ndim < 3:
         reference = given[..., None]
@@ -113,17 +117,11 @@ def check_reference(baseline: Any, data: Split, tokens: bool, flat: bool) -> Arr
         )
     return reference.astype(np.int64 if tokens else np.float64)
 
-# %% ../../nbs/45_removal.ipynb #f6e0868c
+# %% ../../nbs/45_removal.ipynb #914021cf
 def choose_target(runner: Runner, x: Tensor, extras: Extras, target: int | None) -> int:
     "The output to explain for the series `x`, (time, feature)."
-    reading = runner.reading
-    if target is not None:
-        return reading.check_target(target)
-    if reading.binary or reading.size == 1:
-        return int(reading.binary)
-    if reading.output == "values":
-        raise ValueError(f"The model returns {reading.size} values. Say which one to explain with target=.")
-    return int(runner(x[None], extras)[0, -1].argmax())
+    fixed = runner.reading.fixed_target(target)
+    return int(runner(x[None], extras)[0, -1].argmax()) if fixed is None else fixed
 
 
 def model_game(runner: Runner, x: Tensor, reference: Tensor, players: Players, extras: Extras, target: int) -> Game:

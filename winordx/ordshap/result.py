@@ -23,7 +23,7 @@ from ..series import Array, Split, pad
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/47_order_result.ipynb #9ca9c28b
+# %% ../../nbs/47_order_result.ipynb #ff538b4c
 _SCORES = ("value", "position", "value_se", "position_se")
 
 
@@ -83,9 +83,8 @@ class OrderExplanation(Result):
         )
 
     def __repr__(self) -> str:
-        exact = "" if self.value_se.any() or self.position_se.any() else ", no sampling error"
         return (
-            f"OrderExplanation by OrdShap({self.meta['estimator']}{exact})\n"
+            f"OrderExplanation by OrdShap({self.meta['estimator']})\n"
             f"  {len(self)} series, up to {self.value.shape[1]} players and {self.calls.max():,} calls each\n"
             f"  series 0: {self._account(0)}"
         )
@@ -143,8 +142,8 @@ class OrderExplanation(Result):
     ) -> "Figure":
         "Importance against place, with the fitted slope."
         s = self._index(series)
-        if isinstance(players, int):
-            table = self._strongest(s, players)
+        if isinstance(players, int | np.integer):
+            table = self._strongest(s, int(players))
         else:
             table = self._table(s)
             table = table.iloc[[position("players", i, len(table), "players") for i in players]]

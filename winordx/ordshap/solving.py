@@ -17,7 +17,7 @@ from .games import Estimate, Game, Play
 from .regression import CorrectedLeastSquares, LeastSquares
 from .walks import Walks, shift_calls
 
-# %% ../../nbs/44_solve.ipynb #1d32906e
+# %% ../../nbs/44_solve.ipynb #cc19b5f5
 CROSSOVER = 1
 _MOST_FOR_EXACT = 2_000_000  # calls, unless a budget allows more
 _ROOM_FOR_TOL = 16  # times the default budget
@@ -87,6 +87,12 @@ class Solver:
         usual = default_budget(game.players)
         estimator: Walks | LeastSquares
         if name == "mc":
+            if most < (one_round := 2 + game.places * shift_calls(game)):
+                warnings.warn(
+                    f"method='mc' needs {one_round * cost + reserved:,} calls to try every player at every place. With "
+                    "fewer, its error bars can be too narrow. Raise budget=, or use method='auto'.",
+                    stacklevel=2,
+                )
             two_rounds = 2 + 2 * game.places * shift_calls(game)
             estimator, least = Walks(play, rng, most if self.tol is None else min(most, max(usual, two_rounds))), 0
         else:

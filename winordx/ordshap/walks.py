@@ -69,7 +69,7 @@ def _draw_set(play: Play, rng: np.random.Generator, rounds: int, shifts: int) ->
     route = rng.permutation(m)[(np.arange(m) + np.arange(rounds)[:, None]) % m].repeat(shifts, 0)  # over places
     return place, np.take_along_axis(place[:, play.units].argsort(1), route, 1)
 
-# %% ../../nbs/42_walks.ipynb #c2ec6cc8
+# %% ../../nbs/42_walks.ipynb #0070260a
 class Walks:
     "The Monte Carlo estimator. `spend` can be called again to refine it."
 
@@ -127,6 +127,7 @@ class Walks:
         parts = weights[:, None] ** 2 * cells
         variance = parts.sum(-1)
         level = np.var(self.sets, 0, ddof=1).sum(1) / len(self.sets) / np.maximum(variance.sum(1), 1e-300)
+        level = np.maximum(level, 0.1 / (len(self.sets) - 1))  # a few sets can agree by chance
         freedom = 1 / (
             1 / ((count - 1) * _effective(parts)) + 1 / ((len(self.sets) - 1) * _effective(variance))[:, None]
         )

@@ -5,25 +5,31 @@
 # %% auto #0
 __all__ = ['Groups', 'WinIT']
 
-# %% ../../nbs/36_winit.ipynb #941935d7
+# %% ../../nbs/36_winit.ipynb #15be0da1
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from ..checks import Progress, one_of, progress_bar, whole
 from ..engines.choosing import ENGINES, Checked, with_best_engine
 from ..explanation import Explanation, feature_index
-from ..models.generators import CarryGenerator, Generator, GRUGenerator, MarginalGenerator, lacks_a_past
+from winordx.models.generators import (
+    CarryGenerator,
+    Generator,
+    GRUGenerator,
+    MarginalGenerator,
+    is_fitted,
+    lacks_a_past,
+)
 from ..predictor import as_predictor, model_device, running
 from ..series import Array, Series, Split, as_fitted, as_split, check_extras
 from .definition import DISTANCES
-from .scoring import Scorer, differences
+from .scoring import Scorer, differences, over_lags
 
-# %% ../../nbs/36_winit.ipynb #ce8804f3
+# %% ../../nbs/36_winit.ipynb #374d6754
 Groups = Mapping[str, Sequence[int | str]] | Sequence[Sequence[int | str]]
 
 
@@ -45,13 +51,13 @@ def _resolve_groups(groups: Groups, names: tuple[str, ...]) -> dict[str, tuple[i
 
 def _resolve_at(at: int, data: Split) -> Array:
     "The explained step of each series."
-    steps = np.broadcast_to(data.lengths + at if whole("at", at, -(2**62)) < 0 else at, len(data))
+    steps = np.broadcast_to(data.lengths + at if whole("at", at, None) < 0 else at, len(data))
     if (outside := np.flatnonzero((steps < 0) | (steps >= data.lengths))).size:
         s = outside[0]
         raise ValueError(f"at={at} is outside series {s}, which has {data.lengths[s]} steps. at=-1 is each one's last.")
     return steps.copy()
 
-# %% ../../nbs/36_winit.ipynb #2920a048
+# %% ../../nbs/36_winit.ipynb #0bdb7308
 class WinIT:
     "Scores each observation by its effect on the next `window` predictions."
 
@@ -76,7 +82,7 @@ class WinIT:
             "samples": None if samples is None else whole("samples", samples),
             "distance": one_of("distance", distance, DISTANCES),
             "aggregate": one_of("aggregate", aggregate, ("mean", "max")),
-            "target": None if target is None else whole("target", target, -(2**62)),
+            "target": None if target is None else whole("target", target, None),
             "seed": whole("seed", seed, 0),
         }
         self._engine, self._groups = one_of("engine", engine, ("auto", *ENGINES)), deepcopy(groups)
@@ -98,6 +104,10 @@ class WinIT:
         if self._generator is None:
             raise ValueError("This WinIT is not fitted. Call .fit(train_x) first, or use generator='carry'.")
         return self._generator
+
+    @property
+    def _fitted(self) -> bool:
+        return self._features is not None or is_fitted(self._requested)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items() if value is not None)
@@ -148,7 +158,7 @@ class WinIT:
                     f"distance={settings['distance']!r} needs probabilities, but the outputs are values. Use 'pd'."
                 )
             target = None if target is None else reading.check_target(target)
-            dtype = np.float64 if runner.dtype == torch.float64 else np.float32
+            dtype = runner.numpy_dtype
             by_lag = np.zeros((*data.x.shape[:2], len(members), window or 1), dtype)
             values = np.zeros(by_lag.shape[:3], dtype)
             predictions = np.zeros((*data.x.shape[:2], reading.size), dtype)
@@ -168,7 +178,7 @@ class WinIT:
                         importance[:, 0] = 0
                     _, steps, _, lags = importance.shape
                     by_lag[rows, :steps, :, :lags] = importance
-                    values[rows, :steps] = _aggregate(importance, stops[rows], settings["aggregate"])
+                    values[rows, :steps] = over_lags(importance, stops[rows], settings["aggregate"])
                     predictions[rows, :steps] = reading.predictions(base).cpu().numpy()
 
             route = with_best_engine(work, runner, data, arrays, self._engine)
@@ -178,12 +188,3 @@ class WinIT:
         return Explanation(
             data=data, meta=meta, values=values, predictions=predictions, by_lag=lagged, groups=groups, at=explained
         )
-
-
-def _aggregate(importance: Array, stops: Array, how: str) -> Array:
-    "The mean or the maximum over the lags that exist, and 0 where none does."
-    _, steps, _, lags = importance.shape
-    exists = (np.add.outer(np.arange(steps), np.arange(lags)) < stops[:, None, None])[:, :, None]
-    if how == "mean":
-        return importance.sum(-1) / np.maximum(exists.sum(-1), 1)
-    return np.where(exists.any(-1), importance.max(-1, where=exists, initial=-np.inf), 0)
