@@ -19,7 +19,7 @@ from ..outputs import Reading
 from ..predictor import model_device
 from ..series import Array, Split
 
-# %% ../../nbs/53_fit.ipynb #a76ef0d5
+# %% ../../nbs/53_fit.ipynb #7abcd508
 class _JointForecaster(Forecaster):
     def __init__(self, keep: Tensor, hidden: int) -> None:
         super().__init__(keep, hidden)
@@ -39,7 +39,7 @@ class _JointForecaster(Forecaster):
 class JointGenerator(GRUGenerator):
     "Forecasts the next step as one Gaussian over all features."
 
-    _network, _terms = _JointForecaster, 600
+    _kind, _network, _terms = "JointGenerator", _JointForecaster, 600
 
     def conditional(self, x: Tensor, noise: Tensor) -> Variants:
         "Draws of each step given its past and one of its features, from `noise` (series, time, samples, feature)."

@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = ['seeded', 'Classifier', 'GRUClassifier', 'LSTMClassifier', 'ConvClassifier']
 
-# %% ../../nbs/20_classifiers.ipynb #2040450f
+# %% ../../nbs/20_classifiers.ipynb #b63bb9ca
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import whole
+from ..series import to_numpy
+from ..storage import Saveable
 
-# %% ../../nbs/20_classifiers.ipynb #3e2e7d36
+# %% ../../nbs/20_classifiers.ipynb #aa7fe2d1
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     "Seed PyTorch for the length of a block, then put its random state back."
@@ -27,15 +30,34 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         yield
 
 
-class Classifier(nn.Module):
+class Classifier(nn.Module, Saveable):
     "A model of this package. Explainers know that it returns logits, and need not guess."
 
     _winordx_output = "logits"
 
-    def __init__(self, n_classes: int) -> None:
+    def __init__(self, n_classes: int, **sizes: float) -> None:
         super().__init__()
+        self._arguments = {"n_classes": n_classes, **sizes}
         self.n_classes = whole("n_classes", n_classes, 2)
         self._outputs = 1 if n_classes == 2 else n_classes
+
+    def _content(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = self._arguments
+        weights, fresh = self.state_dict(), type(self)(**arguments)
+        if repr(fresh) != repr(self) or fresh.state_dict().keys() != weights.keys():
+            raise ValueError("This model's layers were changed after it was built. Save its state_dict() instead.")
+        return {
+            "arguments": arguments,
+            "dtype": str(next(self.parameters()).dtype),
+            "weights": {name: to_numpy(weight) for name, weight in weights.items()},
+        }
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> Self:
+        dtypes = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+        model = cls(**content["arguments"]).to(dtypes[content["dtype"]])
+        model.load_state_dict({name: torch.tensor(weight) for name, weight in content["weights"].items()})
+        return model.eval()
 
 
 class _PerStep(Classifier):
@@ -52,7 +74,7 @@ class _PerStep(Classifier):
             return states.new_zeros(series, steps, self._outputs).index_put((real,), self.head(states[real]))
         return self.head(states.flatten(0, 1)).unflatten(0, (series, steps))
 
-# %% ../../nbs/20_classifiers.ipynb #64c66929
+# %% ../../nbs/20_classifiers.ipynb #0b3e56f7
 class _Recurrent(_PerStep):
     _layer: type[nn.GRU] | type[nn.LSTM]
 
@@ -66,7 +88,7 @@ class _Recurrent(_PerStep):
         dropout: float = 0.5,
         seed: int = 0,
     ) -> None:
-        super().__init__(n_classes)
+        super().__init__(n_classes, n_features=n_features, hidden=hidden, layers=layers, dropout=dropout)
         sizes = whole("n_features", n_features), whole("hidden", hidden), whole("layers", layers)
         with seeded(seed):
             self.rnn = self._layer(*sizes, batch_first=True)
@@ -79,17 +101,19 @@ class _Recurrent(_PerStep):
 class GRUClassifier(_Recurrent):
     "A GRU with a prediction at every step."
 
-    _layer = nn.GRU
+    _layer, _kind = nn.GRU, "GRUClassifier"
 
 
 class LSTMClassifier(_Recurrent):
     "An LSTM with a prediction at every step."
 
-    _layer = nn.LSTM
+    _layer, _kind = nn.LSTM, "LSTMClassifier"
 
-# %% ../../nbs/20_classifiers.ipynb #8bdf78cb
+# %% ../../nbs/20_classifiers.ipynb #20e7fee0
 class ConvClassifier(_PerStep):
     "A stack of causal convolutions with a prediction at every step."
+
+    _kind = "ConvClassifier"
 
     def __init__(
         self,
@@ -102,7 +126,7 @@ class ConvClassifier(_PerStep):
         dropout: float = 0.5,
         seed: int = 0,
     ) -> None:
-        super().__init__(n_classes)
+        super().__init__(n_classes, n_features=n_features, hidden=hidden, layers=layers, kernel=kernel, dropout=dropout)
         widths = [whole("n_features", n_features)] + [whole("hidden", hidden)] * whole("layers", layers)
         self.convolutions = nn.Sequential()
         with seeded(seed):

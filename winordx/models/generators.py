@@ -6,8 +6,8 @@
 __all__ = ['Generator', 'moments', 'CarryGenerator', 'is_fitted', 'lacks_a_past', 'MarginalGenerator', 'Forecaster',
            'GRUGenerator']
 
-# %% ../../nbs/22_generators.ipynb #d68e194c
-from typing import Protocol, Self
+# %% ../../nbs/22_generators.ipynb #a30d6dd4
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -21,9 +21,10 @@ from ..datasets.core import hold_out
 from .classifiers import seeded
 from .training import train_loop
 from ..predictor import check_device
-from ..series import Array, Series, Split, as_split, to_tensor
+from ..series import Array, Series, Split, as_split, to_numpy, to_tensor
+from ..storage import Saveable
 
-# %% ../../nbs/22_generators.ipynb #772d85fc
+# %% ../../nbs/22_generators.ipynb #bbbdc29b
 class Generator(Protocol):
     "A source of replacements for removed observations."
 
@@ -48,10 +49,23 @@ def moments(data: Split) -> tuple[Array, Array]:
     return mean, np.sqrt(squares / data.lengths.sum())
 
 
-class _Fitted:
+class _Fitted(Saveable):
     "Remembers the training mean, which is the past of step 0."
 
     _mean: Tensor | None = None
+    _learned: tuple[str, ...] = ("mean",)  # the tensors that `fit` sets
+
+    def _content(self) -> dict[str, Any]:
+        if self._mean is None:
+            raise ValueError(f"This {type(self).__name__} is not fitted, so there is nothing to save.")
+        return {name: to_numpy(getattr(self, f"_{name}")) for name in self._learned}
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> Self:
+        generator = cls(**content.get("arguments", {}))
+        for name in cls._learned:
+            setattr(generator, f"_{name}", torch.tensor(content[name]))
+        return generator
 
     def _training_mean(self, x: Tensor) -> Tensor:
         if self._mean is None:
@@ -60,9 +74,11 @@ class _Fitted:
             raise ValueError(f"x has {x.shape[-1]} features, but the generator's fit saw {len(self._mean)}.")
         return self._mean.to(x)
 
-# %% ../../nbs/22_generators.ipynb #6bc7b6dd
+# %% ../../nbs/22_generators.ipynb #d51e1ec5
 class CarryGenerator(_Fitted):
     "Repeats the last value."
+
+    _kind = "CarryGenerator"
 
     def fit(self, x: Series, *, lengths: ArrayLike | None = None) -> Self:
         "Learn the mean, which replaces step 0."
@@ -83,9 +99,11 @@ def lacks_a_past(generator: Generator) -> bool:
     "Whether `generator` has nothing to put in place of step 0."
     return isinstance(generator, CarryGenerator) and generator._mean is None
 
-# %% ../../nbs/22_generators.ipynb #ee453af0
+# %% ../../nbs/22_generators.ipynb #eb228979
 class MarginalGenerator(_Fitted):
     "Draws each feature from its training values."
+
+    _kind, _learned = "MarginalGenerator", ("mean", "quantiles")
 
     def fit(self, x: Series, *, lengths: ArrayLike | None = None) -> Self:
         "Learn the mean and 4,096 quantiles of each feature."
@@ -136,11 +154,12 @@ class Forecaster(nn.Module):
         "The part of each error that the other features' errors do not explain: here, all of it."
         return errors
 
-# %% ../../nbs/22_generators.ipynb #0240e250
+# %% ../../nbs/22_generators.ipynb #0f46880d
 class GRUGenerator(_Fitted):
     "Forecasts every feature with one GRU. After `fit`, `history` holds the losses of each epoch."
 
     history: pd.DataFrame
+    _kind, _learned = "GRUGenerator", ("mean", "sd")
     _network, _terms = Forecaster, 4096  # and about how many forecasts of a series enter each update
 
     def __init__(
@@ -157,6 +176,22 @@ class GRUGenerator(_Fitted):
         self.horizon, self.hidden = whole("horizon", horizon), whole("hidden", hidden)
         self.epochs, self.lr, self.seed = whole("epochs", epochs), positive("lr", lr), whole("seed", seed, 0)
         self.device, self.progress = check_device(device), progress
+
+    def _content(self) -> dict[str, Any]:
+        return super()._content() | {
+            "arguments": {name: getattr(self, name) for name in ("horizon", "hidden", "epochs", "lr", "seed")},
+            "weights": {name: to_numpy(weight) for name, weight in self._net.state_dict().items()},
+            "history": self.history,
+        }
+
+    @classmethod
+    def _restored(cls, content: dict[str, Any]) -> Self:
+        generator, weights = super()._restored(content), {k: torch.tensor(v) for k, v in content["weights"].items()}
+        with seeded(0):  # building a network draws random numbers, which must not come from the caller's stream
+            generator._net = cls._network(weights["keep"], generator.hidden).eval()
+        generator._net.load_state_dict(weights)
+        generator.history = content["history"]
+        return generator
 
     def _standard(self, x: Tensor) -> Tensor:
         "`x` in standard deviations. A feature that was constant in training is always 0: nothing is known of it."

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from ..checks import whole
 from .classifiers import Classifier, seeded
 
-# %% ../../nbs/23_transformer.ipynb #8ff3397e
+# %% ../../nbs/23_transformer.ipynb #a4c3abdd
 class TransformerClassifier(Classifier):
     "Classifies series of tokens, given as (series, time) or (series, time, 1). Token 0 stands for a removed one."
+
+    _kind = "TransformerClassifier"
 
     def __init__(
         self,
@@ -27,7 +29,7 @@ class TransformerClassifier(Classifier):
         dropout: float = 0.1,  # of activations, and of whole tokens
         seed: int = 0,
     ) -> None:
-        super().__init__(n_classes)
+        super().__init__(n_classes, n_tokens=n_tokens, hidden=hidden, layers=layers, heads=heads, dropout=dropout)
         if whole("hidden", hidden) % (2 * whole("heads", heads)):
             raise ValueError(f"hidden={hidden} must be a multiple of twice heads={heads}.")
         self.dropout = dropout

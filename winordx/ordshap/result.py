@@ -23,13 +23,15 @@ from ..series import Array, Split, pad
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/47_order_result.ipynb #ff538b4c
+# %% ../../nbs/47_order_result.ipynb #0c8e612a
 _SCORES = ("value", "position", "value_se", "position_se")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class OrderExplanation(Result):
     "What each player added to a prediction by its value, and by its place in the order."
+
+    _kind = "OrderExplanation"
 
     value: Array  # (series, player)
     position: Array  # (series, player): how much more the player adds for each place later
