@@ -30,5 +30,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: settings.ini constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev,text]"
+	$(INSTALL) --editable ".[dev,text,dask]"
 	touch $@ .venv/installed

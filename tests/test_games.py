@@ -106,6 +106,7 @@ def test_sampling_converges_to_the_true_importance(options, units, absent_matter
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.filterwarnings("ignore:method='mc' needs")
 def test_the_budget_is_never_exceeded(seed):
     rng, rows = np.random.default_rng(seed), []
     d = int(rng.integers(1, 14))

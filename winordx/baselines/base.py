@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'Baseline', 'Random']
 
-# %% ../../nbs/50_baseline.ipynb #6e5ca380
+# %% ../../nbs/50_baseline.ipynb #fe2a657b
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,10 +15,13 @@ from numpy.typing import ArrayLike
 
 from ..checks import Progress, progress_bar, whole
 from ..explanation import Explanation
-from ..predictor import Runner, as_predictor, running
+from ..predictor import Predictor, as_predictor
+from ..runner import Runner, check_missing, running
 from ..series import Array, Series, Split, as_fitted, as_split, check_extras, series_rng
+from ..shards import Task, spread
+from ..storage import FilePath
 
-# %% ../../nbs/50_baseline.ipynb #239bbbc5
+# %% ../../nbs/50_baseline.ipynb #2b3fab39
 @dataclass(frozen=True)
 class Job:
     "Some series to score, and a borrowed model."
@@ -63,6 +66,7 @@ class Baseline:
     def fit(self, x: Series, *, lengths: ArrayLike | None = None) -> Self:
         "Learn from training series what the method needs, if anything, and the names of the features."
         data = as_split(x, lengths)
+        check_missing(self._predictor, data)
         self._fit(data)
         self._features = data.feature_names
         return self
@@ -74,16 +78,26 @@ class Baseline:
         lengths: ArrayLike | None = None,  # the real steps of each series, if `x` is padded at the end
         extras: Mapping[str, Any] | None = None,  # further inputs for each series, passed to the model by keyword
         feature_names: Sequence[str] | None = None,
+        n_jobs: int | None = None,  # joblib workers; -1 for all cores
+        out: FilePath | None = None,  # a folder for the result, in which an interrupted call goes on
         progress: Progress = "auto",
     ) -> Explanation:
         "Score every observation in `x`."
         if self._needs_fit and not self._fitted:
             raise ValueError(f"This {type(self).__name__} is not fitted. Call .fit(train_x) first.")
-        data = as_fitted(as_split(x, lengths, feature_names), self._features)
-        arrays = check_extras(extras, len(data))
-        with progress_bar(progress, len(data), self._name) as bar, running(self._predictor, data, arrays) as runner:
-            job = Job(runner, data, arrays, np.zeros(data.x.shape, runner.numpy_dtype), bar.update, {})
+        data = as_fitted(as_split(x, lengths, feature_names, scan=False), self._features)
+        arrays, learned = check_extras(extras, len(data)), getattr(self, "_generator", None)
+        return spread(
+            Task(self._explain, self._predictor, data, arrays, data.x[0].size, learned), n_jobs, out, progress
+        )
+
+    def _explain(
+        self, predictor: Predictor, data: Split, extras: Mapping[str, Array], progress: Progress
+    ) -> Explanation:
+        with progress_bar(progress, len(data), self._name) as bar, running(predictor, data, extras) as runner:
+            job = Job(runner, data, extras, np.zeros(data.x.shape, runner.numpy_dtype), bar.update, {})
             predictions = self._score(job)
+        job.values[np.isnan(data.x)] = 0
         if not np.isfinite(job.values).all():
             raise ValueError(f"{self._name} came out as NaN or infinity. Check that the model's gradients are finite.")
         meta = {"method": self._name, **self._settings, **job.meta, **runner.describe()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['blurred', 'faded', 'Dynamask']
 
-# %% ../../nbs/54_dynamask.ipynb #e501bb09
+# %% ../../nbs/54_dynamask.ipynb #912b35ab
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,23 +17,25 @@ from torch.nn.functional import pad
 from .base import Baseline, Job
 from .gradients import differentiating
 from ..checks import one_of, positive
-from ..predictor import Extras, Runner, take
+from ..runner import Extras, Runner, take
 from ..series import Array, equal_lengths, to_numpy, to_tensor
 
-# %% ../../nbs/54_dynamask.ipynb #6c80c28d
+# %% ../../nbs/54_dynamask.ipynb #781244d9
 _RADIUS = 6
 
 
 def blurred(x: Tensor, kept: Tensor) -> Tensor:
     "Each cell of `x` as a Gaussian average of its neighbours in time, with a standard deviation of `1 - kept`."
-    near, real = (pad(one, (0, 0, _RADIUS, _RADIUS)).unfold(1, 2 * _RADIUS + 1, 1) for one in (x, torch.ones_like(x)))
+    near, real = (
+        pad(one, (0, 0, _RADIUS, _RADIUS)).unfold(1, 2 * _RADIUS + 1, 1) for one in (x.nan_to_num(), (~x.isnan()).to(x))
+    )
     away = torch.arange(-_RADIUS, _RADIUS + 1).to(x)
     weights = real * (-0.5 * away.square() / (1 - kept).clamp(min=0.05).square()[..., None]).exp()
-    return (weights * near).sum(-1) / weights.sum(-1)
+    return ((weights * near).sum(-1) / (weights.sum(-1) + x.isnan())).masked_fill(x.isnan(), torch.nan)
 
 
 def faded(x: Tensor, kept: Tensor) -> Tensor:
-    return torch.lerp(x.mean(1, keepdim=True), x, kept)
+    return torch.lerp(x.nanmean(1, keepdim=True).nan_to_num(), x.nan_to_num(), kept).masked_fill(x.isnan(), torch.nan)
 
 # %% ../../nbs/54_dynamask.ipynb #f44dbb48
 class Dynamask(Baseline):

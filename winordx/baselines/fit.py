@@ -19,7 +19,7 @@ from ..outputs import Reading
 from ..predictor import model_device
 from ..series import Array, Split
 
-# %% ../../nbs/53_fit.ipynb #7abcd508
+# %% ../../nbs/53_fit.ipynb #419a4578
 class _JointForecaster(Forecaster):
     def __init__(self, keep: Tensor, hidden: int) -> None:
         super().__init__(keep, hidden)
@@ -55,13 +55,13 @@ class JointGenerator(GRUGenerator):
 
         def given(s: Tensor, t: Tensor, features: Tensor) -> Tensor:
             slopes = covariance[s, t][:, features] / covariance[s, t].diagonal(0, 1, 2)[:, features, None]
-            surprise = (z[s, t, None] - drawn[s, t])[..., features].mT
+            surprise = (z[s, t, None] - drawn[s, t]).nan_to_num()[..., features].mT
             others = self._original(torch.addcmul(drawn[s, t, None], surprise[..., None], slopes[:, :, None]))
             return only(features, x[s, t, None, None], others)
 
         return given
 
-# %% ../../nbs/53_fit.ipynb #43ce2138
+# %% ../../nbs/53_fit.ipynb #943ca57e
 class FIT(OneStep):
     "Feature Importance in Time: how well one feature of a step accounts for the shift in the prediction."
 
@@ -97,5 +97,5 @@ class FIT(OneStep):
         if job.runner.reading.output == "values":
             raise ValueError("FIT compares probabilities, but the model's outputs are values. Use WinIT, FO or AFO.")
         predictions = super()._score(job)
-        job.values[:, 0] = 0
+        job.values[:, : job.runner.first + 1] = 0
         return predictions

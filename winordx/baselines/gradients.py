@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['differentiating', 'IntegratedGradients', 'DeepLift', 'GradientShap']
 
-# %% ../../nbs/51_gradients.ipynb #dd2f04cb
+# %% ../../nbs/51_gradients.ipynb #cd351158
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from .base import Baseline, Job
-from ..predictor import Extras, Runner, take
+from ..runner import Extras, Runner, take
 from ..series import Array, equal_lengths, numeric, series_rng, to_numpy, to_tensor
 
 # %% ../../nbs/51_gradients.ipynb #ae266c29
@@ -46,14 +46,15 @@ def _modules(runner: Runner) -> list[nn.Module]:
     plain = isinstance(runner.model, nn.Module) and not isinstance(runner.model, torch.jit.ScriptModule)
     return list(runner.model.modules()) if plain else [nn.RNN(1, 1, device="meta")]
 
-# %% ../../nbs/51_gradients.ipynb #cfb7499c
+# %% ../../nbs/51_gradients.ipynb #bd57429a
 class _LastLogit(nn.Module):
-    def __init__(self, runner: Runner, extras: Extras, targets: Tensor) -> None:
+    def __init__(self, runner: Runner, extras: Extras, targets: Tensor, missing: Tensor) -> None:
         super().__init__()
-        self.runner, self.extras, self.targets = runner, extras, targets
+        self.runner, self.extras, self.targets, self.missing = runner, extras, targets, missing
         self.model = runner.model  # so that DeepLIFT finds its activations
 
     def forward(self, x: Tensor, series: Tensor) -> Tensor:
+        x = x.masked_fill(self.missing[series], torch.nan)
         reading, raw = self.runner.reading, self.runner(x, take(self.extras, series))[:, -1]
         if reading.output in ("probs", "log_probs"):
             logs = reading.log_distributions(raw)
@@ -92,9 +93,11 @@ class _Gradient(Baseline):
         with differentiating(job, self._name):
             for rows in equal_lengths(data, rows_at_a_time):
                 x = runner.tensor(to_tensor(data[rows]).double())
-                model = _LastLogit(runner, runner.extras(job.extras, rows), runner.tensor(targets[rows]))
+                model = _LastLogit(runner, runner.extras(job.extras, rows), runner.tensor(targets[rows]), x.isnan())
                 reference, series = runner.tensor(baseline).expand_as(x).clone(), runner.tensor(np.arange(len(x)))
-                found = self._attribution(model, x.requires_grad_(), reference, series, rows_at_a_time(x.shape[1]))
+                found = self._attribution(
+                    model, reference.where(x.isnan(), x).requires_grad_(), reference, series, rows_at_a_time(x.shape[1])
+                )
                 job.values[rows, : x.shape[1]] = to_numpy(found.abs())
                 job.done(len(rows))
         return predictions

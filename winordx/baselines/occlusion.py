@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Variants', 'OneStep', 'only', 'FO', 'AFO']
 
-# %% ../../nbs/52_occlusion.ipynb #7a809001
+# %% ../../nbs/52_occlusion.ipynb #7805a222
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from ..series import Array, Split, to_numpy, to_tensor
 from ..winit.definition import absolute_change
 from ..winit.scoring import replacements, rows_at_a_time, series_at_a_time, step_noise
 
-# %% ../../nbs/52_occlusion.ipynb #be10dda8
+# %% ../../nbs/52_occlusion.ipynb #5aed8d43
 Variants = Callable[[Tensor, Tensor, Tensor], Tensor]  # (series, steps, features) -> (pairs, features, samples, D)
 
 
@@ -54,7 +55,7 @@ class OneStep(Baseline):
         size = max(1, rows // (features * samples))
         for s, t in zip(series.split(size), step.split(size)):
             for f in torch.arange(features, device=x.device).split(max(1, rows // samples)):
-                inputs = variants(s, t, f).flatten(1, 2)[:, :, None]
+                inputs = variants(s, t, f).flatten(1, 2).masked_fill(x[s, t, None].isnan(), torch.nan)[:, :, None]
                 changed = engine.run(Rollouts(s, t, torch.ones_like(t), inputs), share=len(f) / features)
                 before, now = (base[s, when, None, None].double() for when in ((t - 1).clamp(min=0), t))
                 changed = changed.reshape(len(s), len(f), samples, -1).double()
@@ -64,7 +65,7 @@ class OneStep(Baseline):
 
     def _score(self, job: Job) -> Array:
         runner, data = job.runner, job.data
-        predictions = np.zeros((*data.x.shape[:2], runner.reading.size), runner.numpy_dtype)
+        predictions: Array = np.zeros((*data.x.shape[:2], runner.reading.size), runner.numpy_dtype)
         finished = 0
 
         def work(engine: Checked) -> None:
@@ -80,7 +81,13 @@ class OneStep(Baseline):
                 job.done(len(rows))
 
         job.meta.update(with_best_engine(work, runner, data, job.extras))
-        predictions[~data.real] = np.nan
+        predictions[~data.real] = predictions[:, : runner.first] = np.nan
+        if runner.first:
+            warnings.warn(
+                f"With context={runner.context}, steps 0 to {runner.first - 1} have no prediction of their own, so "
+                f"{self._name} scores them 0. WinIT with at= can explain them.",
+                stacklevel=2,
+            )
         return predictions
 
 

@@ -2,6 +2,8 @@
 
 from winordx.datasets.core import Dataset, from_arrays
 from winordx.datasets.events import physionet2012_events
+from winordx.datasets.frames import from_frame
+from winordx.datasets.mimic import mimic3
 from winordx.datasets.physionet import physionet2012
 from winordx.datasets.sentences import sentiment
 from winordx.datasets.synthetic import delayed_spike, spike, state
@@ -12,6 +14,8 @@ __all__ = [
     "Split",
     "delayed_spike",
     "from_arrays",
+    "from_frame",
+    "mimic3",
     "physionet2012",
     "physionet2012_events",
     "sentiment",

@@ -173,7 +173,7 @@ def hourly(ids: Array, rows: pd.DataFrame) -> Array:
     ward = grid[..., -1:]
     return np.concatenate([grid[..., :-1], np.where(np.isnan(ward), np.nan, ward == [1, 2, 3, 4])], -1)
 
-# %% ../../nbs/13_physionet.ipynb #05b8e260
+# %% ../../nbs/13_physionet.ipynb #dad3d65b
 def carry_forward(grid: Array) -> Array:
     "`grid` with each NaN replaced by the last value before it in time, where there is one."
     last = np.maximum.accumulate(np.where(np.isnan(grid), 0, np.arange(grid.shape[1])[:, None]), axis=1)
@@ -182,9 +182,12 @@ def carry_forward(grid: Array) -> Array:
 
 def standardised(raw: Array, train: Array) -> Array:
     "`raw` in standard deviations from the mean of `train`, and 0 where it is NaN."
-    known = np.ma.masked_invalid(train.reshape(-1, train.shape[-1]))
-    mean, sd = known.mean(0).filled(0), known.std(0).filled(0)
-    return np.nan_to_num((raw - mean) / np.where(sd > 1e-9, sd, 1)).astype(np.float32)
+    x = np.zeros(raw.shape, np.float32)
+    for f in range(raw.shape[-1]):
+        known = train[..., f][~np.isnan(train[..., f])].astype(float)
+        mean, sd = (known.mean(), known.std()) if known.size else (0, 0)
+        x[..., f] = np.nan_to_num((raw[..., f] - mean) / (sd if sd > 1e-9 else 1))
+    return x
 
 
 def physionet2012(

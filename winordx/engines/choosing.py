@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['ENGINES', 'Maker', 'Mismatch', 'Checked', 'with_best_engine']
 
-# %% ../../nbs/33_choosing.ipynb #ddb35ae5
+# %% ../../nbs/33_choosing.ipynb #107ad7b4
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from copy import copy, deepcopy
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from .resume import Resume, ResumeFromOutputs, Stepping, recurrent_layers
-from .rollouts import Causal, Prefix, Rollouts, receptive_field
+from .rollouts import Causal, Prefix, Rollouts, Windowed, receptive_field
 from .streamed import Streamed
-from ..predictor import Extras, Runner, take
+from ..runner import Extras, Runner, take
 from ..series import Array, Split, to_tensor
 
 # %% ../../nbs/33_choosing.ipynb #784b53dd
@@ -66,16 +65,14 @@ def _one_call_checks(engine: Prefix) -> bool:
 def _spread(length: int, count: int) -> list[int]:
     return np.unique(np.linspace(1, length, count).round().astype(int)).tolist()
 
-# %% ../../nbs/33_choosing.ipynb #c95e2adf
+# %% ../../nbs/33_choosing.ipynb #ec8af5e3
 def _twin(runner: Runner, x: Tensor, extras: Extras) -> Runner | None:
     "`runner` in double precision, if the model allows it."
     if runner.dtype == torch.float64:
         return runner
     with suppress(Exception):  # for instance, it builds its initial state in single precision
         if isinstance(runner.model, nn.Module):
-            twin = copy(runner)
-            twin.model = twin.call = deepcopy(runner.model).double()
-            twin.dtype = torch.float64
+            twin = runner.in_double()
             twin(x[:, :2], extras)
             return twin
     return None
@@ -83,7 +80,7 @@ def _twin(runner: Runner, x: Tensor, extras: Extras) -> Runner | None:
 
 def _with_spikes(x: Tensor) -> Tensor:
     "`x` four times over: with a huge spike in every feature, and with a huge plateau, each up and down."
-    (_, length, features), huge = x.shape, 100 * (1 + x.abs().amax((0, 1)))
+    (_, length, features), huge = x.shape, 100 * (1 + x.nan_to_num().abs().amax((0, 1)))
     spikes, column = torch.zeros_like(x), torch.arange(features, device=x.device)
     spikes[:, (length // 4 + column) % max(1, length - 1), column] = huge
     plateau = huge * (torch.arange(length, device=x.device) > 0)[:, None]
@@ -103,13 +100,13 @@ def _probe(engine: Prefix, x: Tensor, extras: Extras) -> float:
     unchanged = _series_gaps(engine, base, torch.full_like(rows, length), {1, (length + 2) // 3})
     return float(max(changed.max(), unchanged.max()))
 
-# %% ../../nbs/33_choosing.ipynb #44b8de8f
+# %% ../../nbs/33_choosing.ipynb #f4a7b892
 class Checked:
     "An engine that raises `Mismatch` when it strays from plain calls."
 
     def __init__(self, make: Maker, runner: Runner, twin: Runner | None) -> None:
         self.make, self.engine, self.runner, self.twin = make, make(runner), runner, twin
-        self.trusted = type(self.engine) is Prefix
+        self.trusted = self.engine.name == "prefix"
         self.rng = np.random.default_rng(0)
 
     def _judge(self, gaps: Tensor, x: Tensor, lengths: Tensor, extras: Extras, what: str) -> None:
@@ -170,23 +167,33 @@ class Checked:
             _gaps(self.runner, got[:, None], expected[:, None]), x, ends, extras, "a series with replaced values"
         )
 
-# %% ../../nbs/33_choosing.ipynb #03447d39
-def _candidates(runner: Runner) -> Iterator[tuple[str, Maker | str]]:
+# %% ../../nbs/33_choosing.ipynb #d4b5ca24
+def _candidates(runner: Runner, fused: bool) -> Iterator[tuple[str, Maker | str]]:
     "The ways to run this model, fastest first; or, for an engine that cannot, the reason."
+    if runner.context:
+        yield from ((name, "the model takes a fixed window, and forgets what leaves it") for name in ENGINES[:2])
+        yield "prefix", Windowed
+        return
     layers = recurrent_layers(runner.model)
-    if not layers:
+    if isinstance(runner.model, torch.jit.ScriptModule):
+        yield (
+            "resume",
+            "the model is TorchScript, whose layers cannot be stepped; pass the module that it was made from",
+        )
+    elif not layers:
         yield "resume", "the model is not a torch module with an nn.GRU, nn.LSTM or nn.RNN in it"
     elif any(rnn.bidirectional for rnn in layers):
         yield "resume", "a recurrent layer is bidirectional"
     else:
         if ResumeFromOutputs.suits(runner):
-            yield "resume", ResumeFromOutputs
-        yield from (("resume", partial(Resume, tuned=tuned)) for tuned in (True, False))
+            yield "resume", partial(ResumeFromOutputs, fused=fused)
+        yield from (("resume", partial(Resume, tuned=tuned, fused=fused)) for tuned in (True, False))
     if not runner.per_step:
         yield "causal", "the model does not return a prediction for every step"
     else:
         if (field := receptive_field(runner.model)) and not layers:
-            yield from [("causal", Streamed), ("causal", partial(Causal, field=field))]
+            yield "causal", Streamed
+            yield "causal", partial(Causal, field=field)
         yield "causal", Causal
     yield "prefix", Prefix
 
@@ -210,14 +217,15 @@ def with_best_engine(
     data: Split,
     extras: Mapping[str, Array],
     wanted: str = "auto",  # or the only engine to use
+    fused: bool = False,  # whether to compile recurrent cells
 ) -> dict[str, Any]:
     "Do `work` on the fastest engine that is right for the model, and report which."
     longest = data.lengths.argmax(0, keepdims=True)
     steps = 8 + (receptive_field(runner.model) or 0) * 3 // 2  # long enough that something is cropped
     x, sample = runner.tensor(to_tensor(data[longest])[:, :steps].double()), runner.extras(extras, longest)
-    twin = None if wanted == "prefix" else _twin(runner, x, sample)
+    twin = None if wanted == "prefix" or runner.context else _twin(runner, x, sample)
     refused: dict[str, str] = {}
-    for name, make in _candidates(runner):
+    for name, make in _candidates(runner, fused):
         if wanted not in ("auto", name):
             continue
         try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['recurrent_layers', 'Stepping', 'Resume', 'ResumeFromOutputs']
 
-# %% ../../nbs/32_resume.ipynb #489b045e
+# %% ../../nbs/32_resume.ipynb #a950f312
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .cells import Cell, State, TunedCell, folded_norms
+from .cells import Cell, State, folded_norms
+from .fused import fastest_cell
 from .rollouts import Prefix, Rollouts
-from ..predictor import Extras, Runner, take
+from ..runner import Extras, Runner, take
 
 # %% ../../nbs/32_resume.ipynb #3fa53352
 def recurrent_layers(model: object) -> list[nn.RNNBase]:
@@ -83,14 +84,14 @@ class Stepping(Prefix):
                 flat[:rows, 0 if last else n] = self._advance(n, inputs[:rows, n], take(extras, slice(rows)))
         return outputs
 
-# %% ../../nbs/32_resume.ipynb #19c3806f
+# %% ../../nbs/32_resume.ipynb #20dacf90
 class Resume(Stepping):
     "Continues from the cached states of the model's recurrent layers."
 
     name = "resume"
 
-    def __init__(self, runner: Runner, tuned: bool = True) -> None:
-        self.layers, self.tuned = recurrent_layers(runner.model), tuned
+    def __init__(self, runner: Runner, tuned: bool = True, fused: bool = False) -> None:
+        self.layers, self.tuned, self.fused = recurrent_layers(runner.model), tuned, fused
         norms = folded_norms(runner.model) if tuned else {}
         super().__init__(runner, norms | {rnn: partial(self._forward, rnn) for rnn in self.layers})
         self.cells: list[Cell] = []
@@ -105,7 +106,7 @@ class Resume(Stepping):
         if self.rollouts is None:
             state = _initial_state(rnn, given, x)
             if call == len(self.cells):
-                self.cells.append(TunedCell(rnn) if self.tuned and TunedCell.suits(rnn) else Cell(rnn))
+                self.cells.append(fastest_cell(rnn, self.fused) if self.tuned else Cell(rnn))
             self.cache.append(tuple(part[:, :, None].repeat(1, 1, self.x.shape[1], 1) for part in state))
             return self.cells[call].load(state)
         series, start, repeat = self.rollouts.series, self.rollouts.start, len(x) // len(self.rollouts.start)
@@ -139,7 +140,7 @@ class Resume(Stepping):
         self.cache = []
         return super()._unchanged()
 
-# %% ../../nbs/32_resume.ipynb #d36ea01e
+# %% ../../nbs/32_resume.ipynb #77433a6e
 class ResumeFromOutputs(Resume):
     "`Resume` for a model with one one-layer GRU and a prediction at every step."
 
@@ -163,5 +164,5 @@ class ResumeFromOutputs(Resume):
 
         with rnn.register_forward_hook(keep):
             self._plain = super().plain()
-        self.cache, self.cells = [(cache,)], self.cells or [TunedCell(rnn) if TunedCell.suits(rnn) else Cell(rnn)]
+        self.cache, self.cells = [(cache,)], self.cells or [fastest_cell(rnn, self.fused)]
         return self.step_by_step(4096)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Streamed']
 
-# %% ../../nbs/32b_streamed.ipynb #c429d691
+# %% ../../nbs/32b_streamed.ipynb #a13d19d8
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .cells import folded_norms
 from .resume import Stepping
-from ..predictor import Runner
+from ..runner import Runner
 
 # %% ../../nbs/32b_streamed.ipynb #accb68e1
 def _reach(conv: nn.Conv1d) -> int:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'evaluate']
 
-# %% ../../nbs/61_comparing.ipynb #7013ef2b
+# %% ../../nbs/61_comparing.ipynb #0f9542fc
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
@@ -22,7 +22,8 @@ from ..checks import Progress, one_of, positive, progress_bar, whole
 from ..datasets.core import Dataset, final_labels
 from ..datasets.truth import against_truth
 from .masking import STRATEGIES, cell_scores, masked_by, one_by_one, ranks
-from ..predictor import Runner, as_predictor, running
+from ..predictor import as_predictor
+from ..runner import Runner, running
 from ..series import Array, Series, Split, as_split, check_extras
 from ..winit.definition import absolute_change
 

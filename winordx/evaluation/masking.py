@@ -15,19 +15,20 @@ from ..checks import one_of, positive, whole
 from ..explanation import Explanation
 from ..series import Array, Series, Split, as_split, numeric, series_rng
 
-# %% ../../nbs/60_masking.ipynb #e1eaf92e
+# %% ../../nbs/60_masking.ipynb #293e4caf
 STRATEGIES = ("end", "std", "std-bal")
 _NEVER = np.iinfo(np.int32).max
 
 
 def cell_scores(scores: Explanation | ArrayLike, data: Split) -> Array:
-    "A score for each cell of `data`: minus infinity at step 0, in the padding, and for features without a score."
+    "A score for each cell of `data`: minus infinity at step 0, in the padding, and where it is missing or unscored."
     groups = None
     if isinstance(scores, Explanation):
         same = scores.x.shape == data.x.shape and np.array_equal(scores.lengths, data.lengths)
         if not same or not np.allclose(scores.x[data.real], data.x[data.real], equal_nan=True):
             raise ValueError("This explanation is of other series than x. To use it all the same, pass its .values.")
-        scores, groups = scores.values, scores.groups
+        groups = scores.groups
+        scores = scores.values
     values = numeric("scores", scores)
     if values.shape != (*data.x.shape[:2], data.x.shape[2] if groups is None else len(groups)):
         raise ValueError(
@@ -41,7 +42,7 @@ def cell_scores(scores: Explanation | ArrayLike, data: Split) -> Array:
         cells[..., members] = np.maximum(cells[..., members], values[..., [column]])
     if groups is None:
         cells[:] = values
-    cells[:, 0] = cells[~data.real] = -np.inf
+    cells[:, 0] = cells[~data.real] = cells[np.isnan(data.x)] = -np.inf
     return cells
 
 
@@ -64,7 +65,7 @@ def _shares(cells: Array, fraction: float, seed: int) -> Array:
     above, tied = (cells > lowest).sum((1, 2)), (cells == lowest).sum((1, 2))
     return above + np.random.default_rng(seed).multivariate_hypergeometric(tied, count - above.sum())
 
-# %% ../../nbs/60_masking.ipynb #85e055ad
+# %% ../../nbs/60_masking.ipynb #c698d1a3
 class Masker:
     "Masks series one stretch at a time."
 
@@ -77,13 +78,15 @@ class Masker:
         "Mask the next stretch in the series `s`. It reaches to the 'end', by the 'std' rule, or over one 'cell'."
         f, time = self.best[s].argmin(1), np.arange(self.x.shape[1])
         line, ranked, real = self.x[s, :, f], self.ranks[s, :, f], time < self.lengths[s, None]
+        real &= ~np.isnan(line)
         start = ranked.argmin(1)[:, None]
         stretch = (time == start) if reach == "cell" else (time >= start) & real
         if reach == "std":
             exact = np.where(real, line, 0).astype(np.float64)
             far = np.abs(exact - np.take_along_axis(exact, start, 1)) > exact.std(1, where=real, keepdims=True)
             stretch &= ~np.logical_or.accumulate(far & stretch, 1)
-        self.x[s, :, f] = np.where(stretch, np.take_along_axis(line, start - 1, 1), line)
+        before = (time * (real & (time < start))).max(1, keepdims=True)  # the last value that is not missing
+        self.x[s, :, f] = np.where(stretch, np.take_along_axis(line, before, 1), line)
         self.count[s] += (stretch & ~self.masked[s, :, f]).sum(1)
         self.masked[s, :, f] |= stretch
         self.ranks[s, :, f] = ranked = np.where(stretch, _NEVER, ranked)

@@ -22,23 +22,22 @@ from ..models.classifiers import Classifier
 from ..series import Array, Split
 from ..winit.explainer import WinIT
 
-# %% ../../nbs/77_folds.ipynb #62cb8fe6
+# %% ../../nbs/77_folds.ipynb #7eb25cb4
 SYNTHETIC = ("spike", "delayed_spike", "state")
 
 
 def _cut(part: Split, profile: Profile) -> Split:
-    part = part[: profile.series]
-    return replace(
-        part, x=part.x[:, : profile.steps], lengths=part.lengths.clip(max=profile.steps), raw=None, measured=None
-    )
+    part, steps = part[: profile.series], profile.steps or part.x.shape[1]
+    return replace(part, x=part.x[:, :steps], lengths=part.lengths.clip(max=steps), raw=None, measured=None)
 
 
 @cache
 def _dataset(profile: Profile, name: str, root: str | None) -> datasets.Dataset:
+    size: dict[str, Any] = {"n_series": profile.series, "n_steps": profile.steps} if profile.series else {}
     if name in SYNTHETIC:
-        return getattr(datasets, name)(
-            **{"n_series": profile.series, "n_steps": profile.steps} if profile.series else {}
-        )
+        return getattr(datasets, name)(**size)
+    if name.startswith("delay "):
+        return datasets.delayed_spike(delay=min(int(name.split()[1]), (profile.steps or 80) // 2), **size)
     data = getattr(datasets, name)(root)
     return replace(data, train=_cut(data.train, profile), test=_cut(data.test, profile))
 
@@ -90,7 +89,7 @@ def generator(run: Run, name: str, fold: int, method: str) -> models.GRUGenerato
     make = models.GRUGenerator if method == "WinIT" else partial(JointGenerator, horizon=1)
     return make(epochs=run.profile.epochs, device=run.device, seed=fold, progress=False).fit(_fold(run, name, fold)[0])
 
-# %% ../../nbs/77_folds.ipynb #70174241
+# %% ../../nbs/77_folds.ipynb #35e14a05
 METHODS = ("DeepLIFT", "GradientSHAP", "IG", "FO", "AFO", "FIT", "Dynamask", "WinIT")
 _ICU_DYNAMASK = {"areas": [0.05], "deletion": True, "perturbation": "mean", "smoothness": 0, "growth": 10_000}
 
@@ -104,7 +103,7 @@ def winit(run: Run, name: str, fold: int, architecture: str = "GRU", **settings:
 
 
 @stage
-def winit_result(run: Run, name: str, fold: int, count: int | None, **settings: Any) -> Explanation:
+def winit_result(run: Run, /, name: str, fold: int, count: int | None, **settings: Any) -> Explanation:
     return winit(run, name, fold, **settings).attribute(sample(run, name, fold, count), progress=False)
 
 

@@ -30,7 +30,7 @@ from .results import read_table, write_table
 from .stages import PROFILES, Costs, OutOfTime, Run, stage, with_costs
 from ..explanation import VERSION
 
-# %% ../../nbs/78_reproduce.ipynb #291c0f39
+# %% ../../nbs/78_reproduce.ipynb #bab6eb78
 Piece = Callable[[], pd.DataFrame]
 
 
@@ -54,7 +54,7 @@ class _Paper:
 
 
 @stage
-def _called(run: Run, name: str, **sizes: Any) -> pd.DataFrame:
+def _called(run: Run, /, name: str, **sizes: Any) -> pd.DataFrame:
     return EXPERIMENTS[name].function(**sizes)
 
 

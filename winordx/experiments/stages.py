@@ -61,8 +61,9 @@ class Run:
 class OutOfTime(Exception):
     "A stage was wanted after the deadline."
 
-# %% ../../nbs/73_stages.ipynb #4ac36b12
-P, T = ParamSpec("P"), TypeVar("T")
+# %% ../../nbs/73_stages.ipynb #ca1fd687
+P = ParamSpec("P")
+T = TypeVar("T")
 Costs = dict[str, tuple[float, str]]  # seconds and hardware, by stage
 _costs: ContextVar[Costs | None] = ContextVar("costs", default=None)
 _waited: ContextVar[float] = ContextVar("waited", default=0.0)  # seconds spent on other stages

@@ -6,7 +6,7 @@
 __all__ = ['FRACTIONS', 'KINDS', 'SENTIMENT_MODEL', 'in_place', 'captum_scores', 'Case', 'compare', 'synthetic_game',
            'synthetic_tokens', 'medical_model', 'medical_curves', 'sentiment_curves', 'order_matters']
 
-# %% ../../nbs/76_tokens.ipynb #8387582d
+# %% ../../nbs/76_tokens.ipynb #b17199c6
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,7 +30,8 @@ from ..ordshap.games import Game, Play, shuffled
 from ..ordshap.removal import Players, model_game, share_out
 from ..ordshap.solving import solve
 from ..ordshap.text import Framed, load_classifier, tokenize
-from ..predictor import Predictor, running
+from ..predictor import Predictor
+from ..runner import running
 from ..series import Array, as_split
 
 # %% ../../nbs/76_tokens.ipynb #40b7a800

@@ -6,7 +6,8 @@
 __all__ = ['Generator', 'moments', 'CarryGenerator', 'is_fitted', 'lacks_a_past', 'MarginalGenerator', 'Forecaster',
            'GRUGenerator']
 
-# %% ../../nbs/22_generators.ipynb #a30d6dd4
+# %% ../../nbs/22_generators.ipynb #32fc0fd9
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -21,10 +22,10 @@ from ..datasets.core import hold_out
 from .classifiers import seeded
 from .training import train_loop
 from ..predictor import check_device
-from ..series import Array, Series, Split, as_split, to_numpy, to_tensor
+from ..series import Array, Series, Split, as_split, last_observed, to_numpy, to_tensor
 from ..storage import Saveable
 
-# %% ../../nbs/22_generators.ipynb #bbbdc29b
+# %% ../../nbs/22_generators.ipynb #057ea870
 class Generator(Protocol):
     "A source of replacements for removed observations."
 
@@ -40,13 +41,16 @@ class Generator(Protocol):
 
 
 def moments(data: Split) -> tuple[Array, Array]:
-    "The mean and standard deviation of each feature, over real steps."
-    real = data.real[..., None]
-    mean = data.x.mean((0, 1), np.float64, where=real)
+    "The mean and standard deviation of each feature, over the values at real steps. 0 where there are none."
     rows = max(1, 2**22 // data.x[0].size)
-    parts = (slice(first, first + rows) for first in range(0, len(data), rows))
-    squares = sum(np.square(np.where(real[part], data.x[part] - mean, 0)).sum((0, 1)) for part in parts)
-    return mean, np.sqrt(squares / data.lengths.sum())
+
+    def total(term: Callable[[Array], Array]) -> Array:
+        parts = (data[first : first + rows] for first in range(0, len(data), rows))
+        return np.sum([term(p.x).sum((0, 1), np.float64, where=p.real[..., None] & ~np.isnan(p.x)) for p in parts], 0)
+
+    count = np.maximum(total(np.ones_like), 1)
+    mean = total(np.asarray) / count
+    return mean, np.sqrt(total(lambda x: np.square(x - mean)) / count)
 
 
 class _Fitted(Saveable):
@@ -74,7 +78,7 @@ class _Fitted(Saveable):
             raise ValueError(f"x has {x.shape[-1]} features, but the generator's fit saw {len(self._mean)}.")
         return self._mean.to(x)
 
-# %% ../../nbs/22_generators.ipynb #d51e1ec5
+# %% ../../nbs/22_generators.ipynb #8080f6dd
 class CarryGenerator(_Fitted):
     "Repeats the last value."
 
@@ -86,20 +90,23 @@ class CarryGenerator(_Fitted):
         return self
 
     def forecast(self, x: Tensor, starts: Tensor, steps: int, noise: Tensor | None = None) -> Tensor:
-        first = x[:, :1] if self._mean is None else self._training_mean(x).expand_as(x[:, :1])
-        return torch.cat([first, x], 1)[:, starts, None, None].expand(-1, -1, 1, steps, -1)
+        if self._mean is None:  # the first value stands in for itself
+            first = last_observed(x.flip(1))[:, -1:].nan_to_num()
+        else:
+            first = self._training_mean(x).expand_as(x[:, :1])
+        return last_observed(torch.cat([first, x], 1))[:, starts, None, None].expand(-1, -1, 1, steps, -1)
 
 
 def is_fitted(generator: object) -> bool:
     "Whether `generator` is one of this package's, and fitted."
-    return isinstance(generator, _Fitted) and generator._mean is not None
+    return isinstance(generator, _Fitted) and "_kind" in vars(type(generator)) and generator._mean is not None
 
 
 def lacks_a_past(generator: Generator) -> bool:
     "Whether `generator` has nothing to put in place of step 0."
     return isinstance(generator, CarryGenerator) and generator._mean is None
 
-# %% ../../nbs/22_generators.ipynb #eb228979
+# %% ../../nbs/22_generators.ipynb #87fb3da0
 class MarginalGenerator(_Fitted):
     "Draws each feature from its training values."
 
@@ -110,6 +117,7 @@ class MarginalGenerator(_Fitted):
         data = as_split(x, lengths)
         levels, real = (np.arange(4096) + 0.5) / 4096, data.real
         columns = (data.x[..., f][real].astype(float) for f in range(data.x.shape[2]))
+        columns = (c[~np.isnan(c)] if not np.isnan(c).all() else np.zeros(1) for c in columns)
         self._quantiles = torch.tensor(np.stack([np.quantile(c, levels, method="inverted_cdf") for c in columns], 1))
         self._mean = torch.tensor(moments(data)[0])
         return self
@@ -121,7 +129,7 @@ class MarginalGenerator(_Fitted):
         level = (torch.special.ndtr(noise) * len(self._quantiles)).long().clamp(max=len(self._quantiles) - 1)
         return self._quantiles.to(x)[level, torch.arange(len(mean), device=x.device)]
 
-# %% ../../nbs/22_generators.ipynb #8f381ecc
+# %% ../../nbs/22_generators.ipynb #858be929
 class Forecaster(nn.Module):
     "The network of `GRUGenerator`. It works on standardised series."
 
@@ -136,7 +144,7 @@ class Forecaster(nn.Module):
 
     def read(self, z: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         "The state and the last value before each start."
-        past = nn.functional.pad(z[:, : int(starts.max())], (0, 0, 1, 0))
+        past = last_observed(nn.functional.pad(z[:, : int(starts.max())], (0, 0, 1, 0)))
         return self.rnn(past)[0][:, starts], past[:, starts]
 
     def forward(self, states: Tensor, last: Tensor, steps: int) -> tuple[Tensor, Tensor]:
@@ -154,7 +162,7 @@ class Forecaster(nn.Module):
         "The part of each error that the other features' errors do not explain: here, all of it."
         return errors
 
-# %% ../../nbs/22_generators.ipynb #0f46880d
+# %% ../../nbs/22_generators.ipynb #2769c84d
 class GRUGenerator(_Fitted):
     "Forecasts every feature with one GRU. After `fit`, `history` holds the losses of each epoch."
 
@@ -212,7 +220,7 @@ class GRUGenerator(_Fitted):
         starts = torch.linspace(1, int(data.lengths.max()), 16).long()
         z, future, real = self._futures(data, starts, steps)
         gain = future.square() - (future - z[:, starts - 1, None]).square()
-        return (gain[real].sum(0) > 0).float().repeat(steps, 1)
+        return (gain[real].nansum(0) > 0).float().repeat(steps, 1)
 
     def _loss(self, batch: Split) -> Tensor:
         steps, longest = len(self._net.keep), int(batch.lengths.max())
@@ -223,7 +231,8 @@ class GRUGenerator(_Fitted):
         z, future, real = self._futures(batch, starts, steps)
         states, last = self._net.read(z, starts)
         mean, scale = self._net(states, last, steps)
-        losses = scale.log() + 0.5 * (self._net.independent(states, future - mean) / scale).square()
+        errors = torch.where(future.isnan(), 0, future - mean)
+        losses = (scale.log() + 0.5 * (self._net.independent(states, errors) / scale).square()) * ~future.isnan()
         if self._net.training:  # the same value, with a weighted gradient
             losses = losses.detach() + (losses - losses.detach()) * scale.detach().square()
         return losses.mean(-1)[real]

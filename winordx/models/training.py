@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'mean_loss', 'train_loop', 'fit']
 
-# %% ../../nbs/21_training.ipynb #8d00a817
+# %% ../../nbs/21_training.ipynb #44604b8e
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,13 +19,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
+from ..borrowing import borrowed
 from ..checks import Progress, positive, progress_bar, whole
 from ..datasets.core import hold_out
 from .classifiers import seeded
-from ..predictor import borrowed, check_device, has_embedding
-from ..series import Split, as_split, to_tensor
+from ..predictor import check_device, has_embedding
+from ..series import Split, as_split, series_where, to_tensor
 
-# %% ../../nbs/21_training.ipynb #6049980c
+# %% ../../nbs/21_training.ipynb #49b23bd8
 Loss = Callable[[Split], Tensor]  # the losses in a batch, one for each labelled step
 
 
@@ -41,6 +42,14 @@ def mean_loss(loss: Loss, data: Split, batch_size: int) -> float:
             ((losses := loss(data[rows])).sum().item(), losses.numel()) for rows in _batches(data, batch_size, False)
         ]
     return sum(total for total, _ in sums) / sum(count for _, count in sums)
+
+
+def _advice(*parts: Split) -> str:
+    for part in parts:
+        if len(bad := series_where(part, np.isnan)):
+            t, f = np.argwhere(np.isnan(part.x[bad[0]]))[0]
+            return f"x holds NaN at series {part.ids[bad[0]]}, step {t}, feature {part.feature_names[f]!r}. Fill it in."
+    return "Standardise x, or lower the learning rate."
 
 
 def train_loop(
@@ -74,9 +83,7 @@ def train_loop(
                 model.eval()
                 score = mean_loss(loss, valid, batch_size)
                 if not math.isfinite(score):
-                    raise ValueError(
-                        f"The loss became {score} in epoch {epoch}. Standardise x, or lower the learning rate."
-                    )
+                    raise ValueError(f"The loss became {score} in epoch {epoch}. {_advice(train, valid)}")
                 history.append((epoch, float(np.mean(seen)), score))
                 if score < best:
                     best, best_epoch, weights = score, epoch, deepcopy(model.state_dict())

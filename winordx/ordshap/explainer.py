@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['explain_orders', 'OrdShap']
 
-# %% ../../nbs/48_ordshap.ipynb #c9787071
+# %% ../../nbs/48_ordshap.ipynb #d5403fab
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,15 +17,27 @@ import torch
 from numpy.typing import ArrayLike
 
 from ..checks import Progress, progress_bar, whole
+from ..explanation import moment
 from ..models.generators import moments
+from .games import Estimate
 from .removal import Players, check_reference, check_times, choose_target, model_game, share_out
 from .result import OrderExplanation, gather
-from .solving import Solver
-from ..predictor import Predictor, as_predictor, has_embedding, running
+from .solving import Solver, default_budget
+from ..predictor import Predictor, as_predictor, has_embedding
+from ..runner import check_missing, running
 from ..series import Array, Series, Split, as_fitted, as_split, check_extras, numeric, series_rng
+from ..shards import Task, spread
+from ..storage import FilePath
 
-# %% ../../nbs/48_ordshap.ipynb #000d1ba6
+# %% ../../nbs/48_ordshap.ipynb #101825c9
 _PROBE_ROWS = 20  # the most that reading the model and choosing the target can take
+
+
+def _without_missing(estimate: Estimate, players: Players, steps: Array) -> Estimate:
+    "`estimate` with exact zeros for players that are wholly missing, where regression leaves a little noise."
+    seen = np.isin(range(len(estimate.value)), np.broadcast_to(players.cells, steps.shape)[~np.isnan(steps)])
+    scores = {name: getattr(estimate, name) * seen for name in ("value", "position", "value_se", "position_se")}
+    return replace(estimate, **scores, order_effect=estimate.order_effect + estimate.value[~seen].sum())
 
 
 def explain_orders(
@@ -41,8 +55,9 @@ def explain_orders(
     progress: Progress,
 ) -> OrderExplanation:
     "Solve the game of each series."
-    tokens, cost = reference.dtype.kind == "i", len(reference)
-    planned = [solver.plan(one.game(), cost, _PROBE_ROWS)[1] * cost for one in players]
+    tokens, costs = reference.dtype.kind == "i", [len(reference) * (1 + one.missing) for one in players]
+    spent = [_PROBE_ROWS + one.missing * (2 + cost) for one, cost in zip(players, costs)]
+    planned = [solver.plan(one.game(), cost, rows)[1] * cost for one, cost, rows in zip(players, costs, spent)]
     estimates, targets, calls = [], [], []
     bar = progress_bar(progress, sum(planned), "OrdShap", "calls")
     with bar, running(predictor, data, extras, tokens, flat) as runner:
@@ -52,7 +67,8 @@ def explain_orders(
             x, own = runner.tensor(steps.astype(reference.dtype)), runner.extras(extras, slice(s, s + 1))
             targets.append(choose_target(runner, x, own, target))
             game = model_game(runner, x, runner.tensor(reference[:, :length]), players[s], own, targets[-1])
-            estimates.append(solver(game, series_rng(solver.seed, steps), cost, _PROBE_ROWS))
+            estimate = solver(game, series_rng(solver.seed, steps), costs[s], spent[s])
+            estimates.append(_without_missing(estimate, players[s], steps) if players[s].missing else estimate)
             calls.append(runner.rows - before)
             bar.update(planned[s] - calls[-1])
     settings = {"asked" if name == "method" else name: value for name, value in asdict(solver).items()}
@@ -68,6 +84,8 @@ def _labels(data: Split, s: int, players: Players, tokens: bool) -> list[str]:
         if tokens and data.x.shape[2] == 1:
             words = data.vocabulary
             labels.append(" ".join(words[int(t)] if words else f"token {t}" for t in data.x[s, start:stop, 0]))
+        elif data.times is not None:
+            labels.append(" to ".join(dict.fromkeys(moment(data, s, int(t)) for t in (start, stop - 1))))
         else:
             labels.append(
                 f"{data.time_unit} {start}" if stop == start + 1 else f"{data.time_unit}s {start} to {stop - 1}"
@@ -76,7 +94,7 @@ def _labels(data: Split, s: int, players: Players, tokens: bool) -> list[str]:
         return labels
     return [f"{feature}, {label}" for label in labels for feature in data.feature_names]
 
-# %% ../../nbs/48_ordshap.ipynb #b1b26505
+# %% ../../nbs/48_ordshap.ipynb #36a6fb7d
 def _with_feature_axis(x: Series) -> tuple[Series, bool]:
     "`x`, given a feature axis if it is (series, time) of whole numbers, and whether it was."
     if isinstance(x, Split):
@@ -118,6 +136,7 @@ class OrdShap:
     def fit(self, x: Series, *, lengths: ArrayLike | None = None) -> Self:
         "Learn each feature's mean, which replaces removed players unless a `baseline` was given."
         data = as_split(_with_feature_axis(x)[0], lengths)
+        check_missing(self._predictor, data)
         self._mean, self._features = moments(data)[0], data.feature_names
         return self
 
@@ -141,12 +160,14 @@ class OrdShap:
         feature_names: Sequence[str] | None = None,
         block: int = 1,  # steps in each player
         per_feature: bool = False,  # make each feature of a block a player of its own
-        times: Any = None,  # (time,) or (series, time): steps with the same time move together, such as a split's `times`
+        times: Any = None,  # (time,) or (series, time), such as a split's: steps with one time move together
+        n_jobs: int | None = None,  # joblib workers; -1 for all cores
+        out: FilePath | None = None,  # a folder for the result, in which an interrupted call goes on
         progress: Progress = "auto",
     ) -> OrderExplanation:
         "The value and position importance of every player in `x`."
         x, flat = _with_feature_axis(x)
-        data = as_fitted(as_split(x, lengths, feature_names), self._features)
+        data = as_fitted(as_split(x, lengths, feature_names, scan=False), self._features)
         tokens, block = self._takes_tokens(data, flat), whole("block", block)
         if not isinstance(per_feature, bool):
             raise TypeError(f"per_feature must be True or False, got {per_feature!r}.")
@@ -162,24 +183,51 @@ class OrdShap:
                 "OrdShap needs a reference for removed players. Call .fit(train_x) first, or pass baseline=."
             )
         reference = check_reference(self._mean if self._baseline is None else self._baseline, data, tokens, flat)
-        when = [None] * len(data) if times is None else list(check_times(times, data))
-        players = [
-            share_out(length, data.x.shape[2], block, per_feature, row) for length, row in zip(data.lengths, when)
-        ]
-        return explain_orders(
-            self._predictor,
-            self._solver,
-            data,
-            players,
-            [_labels(data, s, one, tokens) for s, one in enumerate(players)],
-            reference,
-            extras=check_extras(extras, len(data)),
-            target=self._target,
-            flat=flat,
-            meta={
-                "block": block,
-                "per_feature": per_feature,
-                "baseline": "mean" if self._baseline is None else "given",
-            },
-            progress=progress,
+        steps, context = int(data.lengths.max()), self._predictor.context
+        if steps > (context or steps):
+            warnings.warn(
+                f"With context={context} the last prediction reads only the last {context} of up to {steps} steps, but "
+                f"OrdShap also moves the earlier ones into view. To explain just that window, pass x[:, -{context}:].",
+                stacklevel=2,
+            )
+        meta = {"block": block, "per_feature": per_feature, "baseline": "mean" if self._baseline is None else "given"}
+        explain = partial(self._explain, reference=reference, flat=flat, meta=meta)
+        places, rows = -(-steps // block), {} if times is None else {"times": check_times(times, data)}
+        players = places * (data.x.shape[2] if per_feature else 1)
+        has_gamma = self._solver.method != "ls" and (self._solver.budget or default_budget(players)) >= players * places
+        numbers = 2 * players * (20 + places * has_gamma)
+        arrays, reading = check_extras(extras, len(data)), {"tokens": tokens, "flat": flat}
+        return spread(
+            Task(explain, self._predictor, data, arrays, numbers, reference, rows, reading, most=16),
+            n_jobs,
+            out,
+            progress,
         )
+
+    def _explain(
+        self,
+        predictor: Predictor,
+        data: Split,
+        extras: Mapping[str, Array],
+        progress: Progress,
+        *,
+        reference: Array,
+        flat: bool,
+        meta: Mapping[str, Any],
+        times: Array | None = None,
+    ) -> OrderExplanation:
+        players = []
+        for s, length in enumerate(data.lengths):
+            shared = share_out(
+                length, data.x.shape[2], meta["block"], meta["per_feature"], None if times is None else times[s]
+            )
+            players.append(replace(shared, missing=bool(np.isnan(data.x[s, :length]).any())))
+        labels = [_labels(data, s, one, reference.dtype.kind == "i") for s, one in enumerate(players)]
+        options: dict[str, Any] = {
+            "extras": extras,
+            "target": self._target,
+            "flat": flat,
+            "meta": meta,
+            "progress": progress,
+        }
+        return explain_orders(predictor, self._solver, data, players, labels, reference, **options)

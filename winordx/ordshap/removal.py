@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Players', 'share_out', 'check_times', 'arrange', 'check_reference', 'choose_target', 'model_game']
 
-# %% ../../nbs/45_removal.ipynb #18004db1
+# %% ../../nbs/45_removal.ipynb #f7bbecd1
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,16 +16,17 @@ import torch
 from torch import Tensor
 
 from .games import Game
-from ..predictor import Extras, Runner, take
+from ..runner import Extras, Runner, take
 from ..series import Array, Split, numeric, to_numpy
 
-# %% ../../nbs/45_removal.ipynb #5023e43c
+# %% ../../nbs/45_removal.ipynb #c1d1de94
 @dataclass(frozen=True)
 class Players:
     "How the cells of one series are shared out."
 
     cells: Array  # (time, feature or 1): the player that owns each cell
     step_units: Array  # (time,): the unit of each step, rising from 0
+    missing: bool = False  # whether any cell is
 
     @property
     def units(self) -> Array:
@@ -37,7 +38,7 @@ class Players:
     def game(self, function: Callable[[Array, Array], Array] = np.multiply) -> Game:
         "A game of these players. Without a function it serves only to plan a budget."
         uneven = len(set(np.bincount(self.step_units))) > 1  # then an absent unit's place shifts the others
-        return Game(function, len(self.units), units=self.units, absent_matter=uneven)
+        return Game(function, len(self.units), units=self.units, absent_matter=uneven or self.missing)
 
 
 def share_out(
@@ -70,7 +71,7 @@ def check_times(times: Any, data: Split) -> Array:
         ranks[s, :length] = np.unique(row, return_inverse=True)[1]
     return ranks
 
-# %% ../../nbs/45_removal.ipynb #dd6437c4
+# %% ../../nbs/45_removal.ipynb #d1865437
 def arrange(x: Tensor, reference: Tensor, players: Players, present: Array, place: Array) -> Tensor:
     "(rows, references, time, feature): `x` with its units at `place` (rows, units), and the absent replaced."
     sizes = np.bincount(players.step_units)
@@ -80,7 +81,8 @@ def arrange(x: Tensor, reference: Tensor, players: Players, present: Array, plac
     moved = (np.cumsum(sizes) - sizes)[order] - (np.cumsum(lengths, 1) - lengths)  # how far each unit has come
     source = np.repeat(moved.ravel(), lengths.ravel()).reshape(len(place), -1) + np.arange(len(x))
     kept = present[np.arange(len(place))[:, None, None], players.cells[source]]
-    return torch.where(torch.from_numpy(kept).to(x.device)[:, None], x[torch.from_numpy(source)][:, None], reference)
+    steps = x[torch.from_numpy(source)][:, None]
+    return torch.where(torch.from_numpy(kept).to(x.device)[:, None] | steps.isnan(), steps, reference)
 
 # %% ../../nbs/45_removal.ipynb #57920681
 def check_reference(baseline: Any, data: Split, tokens: bool, flat: bool) -> Array:
@@ -117,7 +119,7 @@ def check_reference(baseline: Any, data: Split, tokens: bool, flat: bool) -> Arr
         )
     return reference.astype(np.int64 if tokens else np.float64)
 
-# %% ../../nbs/45_removal.ipynb #914021cf
+# %% ../../nbs/45_removal.ipynb #8464b05b
 def choose_target(runner: Runner, x: Tensor, extras: Extras, target: int | None) -> int:
     "The output to explain for the series `x`, (time, feature)."
     fixed = runner.reading.fixed_target(target)
@@ -139,4 +141,7 @@ def model_game(runner: Runner, x: Tensor, reference: Tensor, players: Players, e
         parts = -(-len(present) // rows)
         return torch.cat(list(map(outputs, np.array_split(present, parts), np.array_split(place, parts)))).numpy()
 
-    return players.game(function)
+    if not players.missing:
+        return players.game(function)
+    base = function(np.zeros((1, len(players.units)), bool), players.units[None])
+    return players.game(lambda present, place: function(present, place) - function(present & False, place) + base)

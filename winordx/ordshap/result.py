@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['OrderExplanation', 'gather']
 
-# %% ../../nbs/47_order_result.ipynb #903a0edb
+# %% ../../nbs/47_order_result.ipynb #16f44f74
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from ..checks import one_of, position, whole
-from ..explanation import Result
+from ..explanation import Result, when
 from . import drawing
 from .games import Estimate
 from .removal import Players
@@ -23,7 +23,7 @@ from ..series import Array, Split, pad
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/47_order_result.ipynb #0c8e612a
+# %% ../../nbs/47_order_result.ipynb #818b121b
 _SCORES = ("value", "position", "value_se", "position_se")
 
 
@@ -48,11 +48,18 @@ class OrderExplanation(Result):
     _places: Array  # (series, player): its actual place, or -1
     _labels: Array  # (series, player)
 
+    _padding: ClassVar[dict[str, int]] = {"_cells": -1, "_places": -1}
+
+    def _in_place_of(self, name: str) -> Array:
+        places = self._places.max(1)[:, None, None]
+        return np.where((self._places >= 0)[..., None] & (np.arange(places.max() + 1) <= places), np.nan, 0)
+
     def _players_of(self, s: int) -> pd.DataFrame:
         cells, count = self._cells[s, : self.lengths[s]], int((self._places[s] >= 0).sum())
         start, feature = np.divmod(np.unique(cells, return_index=True)[1], cells.shape[1])
         table = {"series": s, "id": self.ids[s], "player": np.arange(count), "label": self._labels[s, :count]}
         table |= {"place": self._places[s, :count], "start": start, "stop": start + np.bincount(cells.ravel())}
+        table |= when(self.data, s, start)
         names = np.array(self.feature_names)[feature] if self.meta.get("per_feature") else None
         return pd.DataFrame({**table, "feature": names})
 
@@ -98,10 +105,10 @@ class OrderExplanation(Result):
         )
 
     def _title(self, s: int) -> str:
-        classes = self.meta.get("classes")
+        classes = self.meta.get("classes") or self.data.classes
         output = (
             classes[self.target[s]]
-            if classes
+            if classes and self.target[s] < len(classes)
             else f"{'output' if self.meta['output'] == 'values' else 'class'} {self.target[s]}"
         )
         return f"OrdShap: series {self.ids[s]}, {output}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_noise', 'replacements', 'rows_at_a_time', 'series_at_a_time', 'Scorer', 'differences', 'over_lags']
 
-# %% ../../nbs/35_scoring.ipynb #fb9be168
+# %% ../../nbs/35_scoring.ipynb #992abf7e
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from ..engines.choosing import Checked
 from ..engines.rollouts import Rollouts
 from ..models.generators import Generator
-from ..predictor import Extras
+from ..runner import Extras
 from ..series import Array, Split, series_rng, to_tensor
 from .definition import distance
 
@@ -51,7 +51,7 @@ def replacements(generator: Generator, x: Tensor, starts: Tensor, steps: int, no
         raise ValueError("The generator's forecast holds NaN or infinity.")
     return found
 
-# %% ../../nbs/35_scoring.ipynb #84d7a32e
+# %% ../../nbs/35_scoring.ipynb #b0adb9ce
 _NUMBERS = 2**22  # in the largest arrays of one piece of work
 _ROWS = 6144  # rollouts at a time on a CPU: enough to hide Python, and few enough for the cache
 
@@ -85,35 +85,44 @@ class Scorer:
         steps, (groups, features) = min(self.window or length, length), self.members.shape
         return series_at_a_time(self.engine, length, steps * max((self.samples or 1) * features, groups))
 
-    def _distances(self, x: Tensor, base: Tensor, pairs: Tensor, drawn: Tensor, members: Tensor) -> Tensor:
-        "i for some (series, start, steps) and groups: (pairs, groups, window or 1)."
+    def _distances(self, x: Tensor, base: Tensor, up: Tensor, pairs: Tensor, drawn: Tensor, members: Tensor) -> Tensor:
+        "i and its signed form, for some (series, start, steps) and groups: (2, pairs, groups, window or 1)."
         (series, start, steps), last = pairs.unbind(1), self.window is None
         drawn = drawn[:, :, : int(steps[0])]
         real = _ahead(x, series, start, drawn.shape[2])
-        inputs = torch.where(members[:, None, None], drawn[:, None], real[:, None, None]).flatten(1, 2)
+        missing = real.isnan()[:, None]
+        differs = ((drawn != real[:, None]) & ~missing).any(1)
+        inputs = torch.where(
+            members[:, None, None], drawn.masked_fill(missing, torch.nan)[:, None], real[:, None, None]
+        ).flatten(1, 2)
         outputs = self.engine.run(Rollouts(series, start, steps, inputs), last, len(members) / len(self.members))
         changed = outputs.unflatten(1, (len(members), -1)).movedim(2, 0)
         original = _ahead(base, series, start + steps - 1 if last else start, outputs.shape[2])
-        found = distance(self.distance, self.engine.runner.reading, original[:, None], changed, self.target)
+        reading = self.engine.runner.reading
+        moved = (reading.predictions(original)[:, None] - reading.predictions(changed).mean(0)) * up[series, None, None]
+        found = torch.stack(
+            [distance(self.distance, reading, original[:, None], changed, self.target).to(x), moved.sum(-1).to(x)]
+        )
 
         inside = (torch.arange(drawn.shape[2], device=x.device) < steps[:, None])[:, None]
-        differs = members.to(x) @ (drawn != real[:, None]).any(1).to(x).transpose(1, 2) * inside
+        differs = members.to(x) @ differs.to(x).transpose(1, 2) * inside
         return found.where(differs.sum(2, keepdim=True) > 0 if last else (differs.cumsum(2) > 0) & inside, 0)
 
     def __call__(
         self, data: Split, stops: Tensor, extras: Extras, done: Callable[[int], object]
     ) -> tuple[Tensor, Tensor]:
-        "The raw outputs, and i as (series, start, group, window or 1) for the starts before `stops`."
+        "The raw outputs; and i, then its signed form, as (2, series, start, group, window or 1) before `stops`."
         runner, (groups, features) = self.engine.runner, self.members.shape
         x = runner.tensor(to_tensor(data).double())
         base = self.engine.begin(x, runner.tensor(data.lengths), extras)
+        up = runner.reading.direction(base[torch.arange(len(x), device=x.device), stops - 1], self.target)
         noise = None if self.samples is None else step_noise(data, self.samples, self.seed)
         longest, samples = int(stops.max()), self.samples or 1
         window = min(self.window or longest, longest)
         rows = rows_at_a_time(self.engine, window, longest, features)
         pairs_at_a_time, groups_at_a_time = max(1, rows // (groups * samples)), max(1, rows // samples)
 
-        removed = x.new_zeros(len(x), x.shape[1], groups, 1 if self.window is None else window)
+        removed = x.new_zeros(2, len(x), x.shape[1], groups, 1 if self.window is None else window)
         starts_at_a_time = max(1, _NUMBERS // (len(x) * samples * window * features))
         for starts in torch.arange(longest, device=x.device).split(starts_at_a_time):
             drawn = replacements(self.generator, x, starts, min(window, longest - int(starts[0])), noise)
@@ -123,14 +132,14 @@ class Scorer:
                 s, a = some[:, 0], some[:, 1]
                 for g in range(0, groups, groups_at_a_time):
                     found = self._distances(
-                        x, base, some, drawn[s, a - starts[0]], self.members[g : g + groups_at_a_time]
+                        x, base, up, some, drawn[s, a - starts[0]], self.members[g : g + groups_at_a_time]
                     )
-                    removed[s, a, g : g + groups_at_a_time, : found.shape[2]] = found.to(removed)
+                    removed[:, s, a, g : g + groups_at_a_time, : found.shape[3]] = found
                 done(len(some))
         self.engine.finish()
         return base, removed
 
-# %% ../../nbs/35_scoring.ipynb #4459016f
+# %% ../../nbs/35_scoring.ipynb #274cb1aa
 def differences(removed: Tensor, one_prediction: bool) -> Tensor:
     "I(a, b) = i(a, b) - i(a + 1, b), in the shape of `removed`."
     importance = removed.clone()
@@ -141,10 +150,11 @@ def differences(removed: Tensor, one_prediction: bool) -> Tensor:
     return importance
 
 
-def over_lags(importance: Array, stops: Array, how: str) -> Array:
-    "The mean or the maximum over the lags that exist, and 0 where none does."
+def over_lags(importance: Array, stops: Array, how: str, first: int = 0) -> Array:
+    "The mean or the maximum over the lags that exist, and 0 where none does. `first` is the first prediction."
     _, steps, _, lags = importance.shape
-    exists = (np.add.outer(np.arange(steps), np.arange(lags)) < stops[:, None, None])[:, :, None]
+    ends = np.add.outer(np.arange(steps), np.arange(lags))
+    exists = ((first <= ends) & (ends < stops[:, None, None]))[:, :, None]
     if how == "mean":
         return importance.sum(-1) / np.maximum(exists.sum(-1), 1)
     return np.where(exists.any(-1), importance.max(-1, where=exists, initial=-np.inf), 0)
