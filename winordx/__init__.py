@@ -6,8 +6,9 @@ from winordx.explanation import VERSION, Explanation
 from winordx.ordshap.explainer import OrdShap
 from winordx.ordshap.result import OrderExplanation
 from winordx.predictor import Predictor
+from winordx.report import explain
 from winordx.storage import load
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION
-__all__ = ["Explanation", "OrdShap", "OrderExplanation", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "load", "models", "ordshap"]
+__all__ = ["Explanation", "OrdShap", "OrderExplanation", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "explain", "load", "models", "ordshap"]

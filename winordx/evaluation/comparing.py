@@ -27,17 +27,19 @@ from ..runner import Runner, running
 from ..series import Array, Series, Split, as_split, check_extras
 from ..winit.definition import absolute_change
 
-# %% ../../nbs/61_comparing.ipynb #fd523ec2
+# %% ../../nbs/61_comparing.ipynb #34dbe18e
 class Judge:
     "Asks a model about changed copies of some series."
 
-    def __init__(self, runner: Runner, data: Split, extras: Mapping[str, Array]) -> None:
+    def __init__(self, runner: Runner, data: Split, extras: Mapping[str, Array], every_step: bool = False) -> None:
         self.runner, self.data, self.extras = runner, data, extras
         self.counted, self.labels = np.arange(data.x.shape[1]) == data.lengths[:, None] - 1, None
         if data.y is not None and data.y.ndim == 2 and runner.per_step:
             self.counted, self.labels = data.real, data.y[data.real]
         elif data.y is not None:
             self.labels = final_labels(data)
+        elif every_step and runner.per_step:
+            self.counted = data.real
         self.original = self.predict(data.x)
         if self.labels is not None and (reason := self._no_auc(self.labels)):
             if runner.reading.output != "values":

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'EXPERIMENTS', 'table_path', 'reproduce', 'result']
 
-# %% ../../nbs/78_reproduce.ipynb #c001249c
+# %% ../../nbs/78_reproduce.ipynb #ae1b3475
 import math
 import shutil
 import time
@@ -24,13 +24,13 @@ import pooch
 import torch
 
 from ..checks import one_of, positive, progress_bar, whole
-from . import bench, estimators, tokens, winit_tables
-from .folds import ARCHITECTURES, SYNTHETIC
+from . import bench, beyond_tables, estimators, tokens, winit_tables
+from .folds import SYNTHETIC
 from .results import read_table, write_table
 from .stages import PROFILES, Costs, OutOfTime, Run, stage, with_costs
 from ..explanation import VERSION
 
-# %% ../../nbs/78_reproduce.ipynb #bab6eb78
+# %% ../../nbs/78_reproduce.ipynb #ccfb116d
 Piece = Callable[[], pd.DataFrame]
 
 
@@ -106,9 +106,12 @@ EXPERIMENTS: dict[str, _Paper | _Sized] = {
     "icu_saliency": _Paper(winit_tables.saliency, _ICU),
     "icu_windows": _Paper(winit_tables.windows, _ICU),
     "icu_variants": _Paper(winit_tables.variants, _ICU),
-    "icu_architectures": _Paper(winit_tables.comparison, _ICU, list(ARCHITECTURES)[1:]),
+    "icu_architectures": _Paper(winit_tables.comparison, _ICU, ["LSTM", "3-layer GRU", "ConvNet"]),
     "replacements": _Paper(winit_tables.replacements, _ALL),
     "generator_losses": _Paper(winit_tables.generator_losses, _ALL),
+    "sharper": _Paper(beyond_tables.sharper, ["state", "icu"]),
+    "auto_window": _Paper(beyond_tables.auto_window, ["spike", "delayed_spike", "delay 5", "delay 12"]),
+    "planted_episodes": _Paper(beyond_tables.planted_episodes, ["planted"]),
     "window_time": _Paper(winit_tables.window_time, ["delayed_spike"], timed=True),
     **{one.function.__name__: one for one in _SIZED},
 }

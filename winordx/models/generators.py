@@ -162,7 +162,7 @@ class Forecaster(nn.Module):
         "The part of each error that the other features' errors do not explain: here, all of it."
         return errors
 
-# %% ../../nbs/22_generators.ipynb #2769c84d
+# %% ../../nbs/22_generators.ipynb #33adbe6b
 class GRUGenerator(_Fitted):
     "Forecasts every feature with one GRU. After `fit`, `history` holds the losses of each epoch."
 
@@ -274,3 +274,10 @@ class GRUGenerator(_Fitted):
         with torch.no_grad():
             mean, scale = (part[:, :, None].to(x) for part in net(*net.read(z, starts), steps))
         return self._original(mean if noise is None else mean + scale * noise)
+
+    def _forecast_after(self, last: Tensor, state: Tensor | None, steps: int) -> tuple[Tensor, Tensor]:
+        "For a series that arrives step by step: the mean forecast after its `last` step, and the new state."
+        z, net = self._standard(last).nan_to_num().float(), self._net.to(last.device)
+        with torch.no_grad():
+            output, new = net.rnn(z, state)
+            return self._original(net(output, z, steps)[0].to(last)), new

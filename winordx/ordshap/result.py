@@ -23,7 +23,7 @@ from ..series import Array, Split, pad
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/47_order_result.ipynb #818b121b
+# %% ../../nbs/47_order_result.ipynb #809ae4c2
 _SCORES = ("value", "position", "value_se", "position_se")
 
 
@@ -104,14 +104,15 @@ class OrderExplanation(Result):
             f"+ order effect {self.order_effect[s]:.3f}"
         )
 
+    def _output(self, s: int) -> str:
+        "The explained output, in words."
+        classes, target = self.meta.get("classes") or self.data.classes, int(self.target[s])
+        if classes and target < len(classes):
+            return f"class {classes[target]}"
+        return f"{'output' if self.meta['output'] == 'values' else 'class'} {target}"
+
     def _title(self, s: int) -> str:
-        classes = self.meta.get("classes") or self.data.classes
-        output = (
-            classes[self.target[s]]
-            if classes and self.target[s] < len(classes)
-            else f"{'output' if self.meta['output'] == 'values' else 'class'} {self.target[s]}"
-        )
-        return f"OrdShap: series {self.ids[s]}, {output}"
+        return f"OrdShap: series {self.ids[s]}, {self._output(s)}"
 
     def _strongest(self, s: int, count: int) -> pd.DataFrame:
         "The players whose line strays furthest from 0, in their actual order."

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Groups', 'WinIT']
 
-# %% ../../nbs/39_winit.ipynb #1c8d6852
+# %% ../../nbs/39_winit.ipynb #6385f76d
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -25,7 +27,11 @@ from ..series import Array, Series, Split, as_fitted, as_split, check_extras
 from ..shards import Task, spread
 from ..storage import FilePath
 from .definition import DISTANCES
+from .episodes import Episodes, find_episodes
 from .method import Method
+from .monitor import Monitor
+from .scoring import AGGREGATES
+from .window import LARGEST, choose_window
 
 # %% ../../nbs/39_winit.ipynb #064d3421
 Groups = Mapping[str, Sequence[int | str]] | Sequence[Sequence[int | str]]
@@ -57,7 +63,7 @@ def _resolve_at(at: int, data: Split, first: int) -> Array:
         raise ValueError(f"at={at} has no prediction: with context={first + 1} the first is at step {first}.")
     return steps.copy()
 
-# %% ../../nbs/39_winit.ipynb #8be68b2d
+# %% ../../nbs/39_winit.ipynb #79dd418b
 class WinIT:
     "Scores each observation by its effect on the next `window` predictions."
 
@@ -65,11 +71,11 @@ class WinIT:
         self,
         model: Any,  # a model, or a `Predictor`
         *,
-        window: int = 10,  # how many predictions each observation is judged on; it must exceed the model's delay
+        window: int | str = 10,  # how many predictions judge each observation, more than the model's delay; or "auto"
         generator: str | Generator = "gru",  # what replaces removed values: "gru", "carry", "marginal" or an object
         samples: int | None = None,  # replacements to average over; by default one, the generator's mean
         distance: str = "pd",  # between predictions: "pd" (the L1 norm), "kl" or "js"
-        aggregate: str = "mean",  # over the window: "mean" or "max"
+        aggregate: str = "mean",  # over the window: "mean", "max", or "positive" (the mean of what is above 0)
         groups: Groups | None = None,  # features to remove together, by name or index
         target: int | None = None,  # one output to explain, instead of all
         engine: str = "auto",  # or "resume", "causal", "prefix"
@@ -80,10 +86,10 @@ class WinIT:
             raise TypeError(f"compile must be True or False, got {compile!r}.")
         self._predictor = as_predictor(model)
         self._settings: dict[str, Any] = {
-            "window": whole("window", window),
+            "window": one_of("window", window, ["auto"]) if isinstance(window, str) else whole("window", window),
             "samples": None if samples is None else whole("samples", samples),
             "distance": one_of("distance", distance, DISTANCES),
-            "aggregate": one_of("aggregate", aggregate, ("mean", "max")),
+            "aggregate": one_of("aggregate", aggregate, AGGREGATES),
             "target": None if target is None else whole("target", target, None),
             "compile": compile,
             "seed": whole("seed", seed, 0),
@@ -95,7 +101,7 @@ class WinIT:
             raise TypeError(
                 f"generator must be 'gru', 'carry', 'marginal' or an object with forecast(), got {generator!r}."
             )
-        self._requested = generator
+        self._requested, self._window = generator, None if isinstance(window, str) else int(window)
         self._generator_name = generator if isinstance(generator, str) else type(generator).__name__
         self._features: tuple[str, ...] | None = None
         self._generator = (
@@ -113,9 +119,9 @@ class WinIT:
     def _fitted(self) -> bool:
         return self._features is not None or is_fitted(self._requested)
 
-    def _method(self, names: tuple[str, ...]) -> Method:
+    def _method(self, names: tuple[str, ...], window: int) -> Method:
         groups = None if self._groups is None else _resolve_groups(self._groups, names)
-        return Method(self.generator, groups=groups, engine=self._engine, **self._settings)
+        return Method(self.generator, groups=groups, engine=self._engine, **self._settings | {"window": window})
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items() if value is not None)
@@ -128,7 +134,11 @@ class WinIT:
         generator: Any = self._requested
         if generator == "gru":
             device = model_device(self._predictor)
-            generator = GRUGenerator(horizon=max(30, settings["window"]), device=device, seed=settings["seed"])
+            generator = GRUGenerator(
+                horizon=max(30, 0 if settings["window"] == "auto" else settings["window"]),
+                device=device,
+                seed=settings["seed"],
+            )
         elif isinstance(generator, str):
             generator = CarryGenerator() if generator == "carry" else MarginalGenerator()
         elif hasattr(generator, "fit"):
@@ -136,6 +146,10 @@ class WinIT:
         if hasattr(generator, "fit"):
             generator.fit(data.x, lengths=data.lengths)
         self._generator, self._features = generator, data.feature_names
+        if settings["window"] == "auto":
+            self._window = None
+            with suppress(ValueError):  # the model may need extras: `attribute` then chooses, or reports the fault
+                self._window = choose_window(self._method(data.feature_names, LARGEST), self._predictor, data, {})
         return self
 
     def attribute(
@@ -152,11 +166,11 @@ class WinIT:
     ) -> Explanation:
         "Score every observation in `x`."
         data = as_fitted(as_split(x, lengths, feature_names, scan=False), self._features)
-        method, first = self._method(data.feature_names), (self._predictor.context or 1) - 1
-        arrays, rows = (
-            check_extras(extras, len(data)),
-            {} if at is None else {"explained": _resolve_at(at, data, first)},
-        )
+        first, arrays = (self._predictor.context or 1) - 1, check_extras(extras, len(data))
+        rows = {} if at is None else {"explained": _resolve_at(at, data, first)}
+        method = self._method(data.feature_names, self._window or LARGEST)
+        if self._window is None and at is None:
+            method = replace(method, window=choose_window(method, self._predictor, as_split(data), arrays))
         if at is None and first >= method.window:
             warnings.warn(
                 f"With context={first + 1} the first prediction is at step {first}, so steps 0 to "
@@ -169,3 +183,31 @@ class WinIT:
         learned = method.generator if is_fitted(method.generator) else None
         task = Task(explain, self._predictor, data, arrays, numbers, learned, rows, {"steps": 8})
         return spread(task, n_jobs, out, progress)
+
+    def episodes(
+        self,
+        exp: Explanation,  # from this explainer's `attribute`
+        *,
+        k: int = 3,  # the most for each series
+        series: int | None = None,  # only this series, by its place in `exp`
+        extras: Mapping[str, Any] | None = None,  # as they were given to `attribute`
+    ) -> Episodes:
+        "The few stretches that most changed the prediction. Print them, or pass them to `exp.plot`."
+        if not isinstance(exp, Explanation) or exp.meta["method"] != "WinIT":
+            raise TypeError("exp must be an explanation from WinIT.attribute.")
+        as_fitted(exp.data, self._features)
+        method = replace(self._method(exp.feature_names, exp.meta["window"]), target=exp.meta["target"])
+        rows = list(range(len(exp))) if series is None else [exp._index(series)]
+        return find_episodes(method, self._predictor, exp, check_extras(extras, len(exp)), rows, whole("k", k))
+
+    def monitor(
+        self,
+        *,
+        extras: Mapping[str, Any] | None = None,  # the further inputs of this one series, without a series axis
+    ) -> Monitor:
+        "An object whose `update(x_t)` explains one series as its observations arrive."
+        if self._window is None or (self._groups is not None and self._features is None):
+            raise ValueError(
+                "A monitor with groups= or window='auto' needs .fit(train_x) first; with extras, a fixed window."
+            )
+        return Monitor(self._method(self._features or (), self._window), self._predictor, extras or {}, self._features)
