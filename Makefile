@@ -2,13 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test export bench
+PROFILE ?= cpu
+
+.PHONY: demo test export bench figures docs
 
 demo: .venv/installed
 	$(BIN)/winordx demo
 
 bench: .venv/installed
 	$(BIN)/winordx bench
+
+# Hours of work, which goes on where it stopped. ARGS takes, for example, --minutes 30 or --only synthetic.
+figures: .venv/installed-dev
+	$(BIN)/winordx reproduce --profile $(PROFILE) $(ARGS)
+	WINORDX_PROFILE=$(PROFILE) $(BIN)/nbdev-test nbs --file-glob '8*.ipynb' --save
+	$(BIN)/nbdev-clean
+
+docs: .venv/installed-dev
+	@command -v quarto > /dev/null || { echo "make docs needs Quarto on the path: see https://quarto.org"; exit 1; }
+	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs
 
 test: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -55,6 +55,10 @@ def test_a_notebook_imports_only_lower_numbers():
         assert all(homes.get(module, "") < name for module in imported), name
 
 
+def test_the_sidebar_lists_every_notebook_once():
+    assert sorted(re.findall(r"\w+\.ipynb", (ROOT / "_quarto.yml").read_text())) == [path.name for path in NOTEBOOKS]
+
+
 def test_importing_loads_no_heavy_library():
     code = "import sys, winordx; print(*sys.modules)"
     assert not {"matplotlib.pyplot", "captum", "transformers", "sklearn"} & set(run("python", "-c", code).split())

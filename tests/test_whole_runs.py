@@ -17,6 +17,7 @@ def test_demo_finds_the_delayed_spike(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
     assert number("AUPRC", printed) >= 0.99 and number("mean rank", printed) < 1.1
+    assert "feature 0 spiked to" in (tmp_path / "delayed_spike-report.html").read_text(encoding="utf-8")
     assert "order effect" in printed and figures(tmp_path) == ["delayed_spike-ordshap.png", "delayed_spike-winit.png"]
 
 

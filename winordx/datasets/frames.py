@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['from_frame']
 
-# %% ../../nbs/19_frames.ipynb #e4fc0d0d
+# %% ../../nbs/19_frames.ipynb #30351e4f
+import re
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -53,7 +54,7 @@ def _cells(ids: Column, when: Column, values: pd.DataFrame, repeated: str | None
         )
     return rows.agg(repeated or "first").where(rows.count() > 0)
 
-# %% ../../nbs/19_frames.ipynb #0aa736f1
+# %% ../../nbs/19_frames.ipynb #c848f44b
 _MOST_CELLS = 2**30
 
 
@@ -70,7 +71,8 @@ def _bins(when: Column, step: Any) -> tuple[Array, Any]:
         size = pd.Timedelta(step if not isinstance(step, str) or step[:1].isdigit() else f"1{step}")
     except ValueError:
         size = pd.Timedelta(0)
-    if isinstance(step, int | float) or str(step).strip(" .").isdigit() or not size > pd.Timedelta(0):
+    unitless_or_months = re.fullmatch(r"[\d. ]*(M[SE]?)?", str(step))
+    if unitless_or_months or not size > pd.Timedelta(0):
         raise ValueError(f"step must be a fixed length of time, such as '15min', '1h' or '1D'; got {step!r}.")
     zone, local = getattr(when.dtype, "tz", None), size % pd.Timedelta(days=1) == pd.Timedelta(0)
     plain = when if zone is None else when.dt.tz_localize(None) if local else when.dt.tz_convert(None)

@@ -75,12 +75,12 @@ def sharper(run: Run, name: str, fold: int) -> pd.DataFrame:
     )
     return pd.concat([table, fidelity.assign(metric="fidelity", data=name, fold=fold, series=len(valid))])
 
-# %% ../../nbs/77c_beyond_tables.ipynb #87940716
+# %% ../../nbs/77c_beyond_tables.ipynb #c43126d5
 SHAPES = ("spike", "rise", "level")
 
 
 def _event(rng: np.random.Generator, shape: str) -> Array:
-    length = {"spike": 1, "rise": rng.integers(6, 15), "level": rng.integers(5, 15)}[shape]
+    length = {"spike": 1, "rise": int(rng.integers(6, 15)), "level": int(rng.integers(5, 15))}[shape]
     return np.arange(1, length + 1) / length if shape == "rise" else np.ones(length)
 
 

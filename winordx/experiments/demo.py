@@ -21,7 +21,7 @@ from ..series import Array
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/71_demo.ipynb #70469f91
+# %% ../../nbs/71_demo.ipynb #719ede49
 def predicted_risk(model: torch.nn.Module, x: Array) -> Array:
     "(series, time): a binary classifier's probability at every step."
     batches = torch.tensor(x, device=next(model.parameters()).device).split(200)
@@ -66,12 +66,8 @@ def _one_stay(winit: wx.WinIT, test: wx.datasets.Split, risk: Array, path: Path,
     return shown
 
 
-def _order(
-    model: torch.nn.Module, data: wx.datasets.Dataset, shown: int, path: Path, seed: int, progress: bool
-) -> None:
-    block = -(-data.test.x.shape[1] // 8)
-    order = wx.OrdShap(model, seed=seed).fit(data.train).attribute(data.test[shown], block=block, progress=progress)
-    print(f"\nOrdShap on the same series, in blocks of {block} {data.test.time_unit}s: was it the value, or the order?")
+def _order(order: wx.OrderExplanation, path: Path) -> None:
+    print("\nOrdShap on the same series: was it the value, or the order?")
     print(order)
     table = order.to_frame()[["label", "value", "value_se", "position", "position_se"]]
     print(table.rename(columns={"label": "player"}).to_string(index=False, float_format="{:.4f}".format))
@@ -79,7 +75,7 @@ def _order(
 
 
 def run_demo(data: wx.datasets.Dataset, out: Path, seed: int = 0, epochs: int = 20, progress: bool = True) -> None:
-    "Train a GRU on `data`, explain it, print what was found and write figures to `out`."
+    "Train a GRU on `data`, explain it, print what was found and write figures and a report to `out`."
     print(data)
     model = wx.models.GRUClassifier(len(data.feature_names), seed=seed)
     wx.models.fit(model, data.train, epochs=epochs, seed=seed, progress=progress)
@@ -92,4 +88,11 @@ def run_demo(data: wx.datasets.Dataset, out: Path, seed: int = 0, epochs: int = 
         shown = _one_stay(winit, data.test, risk, out / f"{data.name}-winit.png", progress)
     else:
         shown = _known_answer(winit, data.test, data.test.truth, out / f"{data.name}-winit.png", progress)
-    _order(model, data, shown, out / f"{data.name}-ordshap.png", seed, progress)
+    at = -1 if data.test.truth is None else None
+    report = wx.explain(
+        winit, data.test[shown : shown + 20], background=data.train, show=[0], at=at, seed=seed, progress=progress
+    )
+    print(f"\nIn words:\n{report.episodes}")
+    _order(report.ordshap, out / f"{data.name}-ordshap.png")
+    report.to_html(path := out / f"{data.name}-report.html", notes=[f"A GRU trained on the {data.name} data."])
+    print(f"Wrote {path}")

@@ -6,7 +6,7 @@
 __all__ = ['ESTIMATORS', 'network_game', 'closed_form_game', 'independent_pairs', 'seven_players', 'many_players', 'crossover',
            'sensitivity', 'execution_time', 'ordshap_memory']
 
-# %% ../../nbs/75_estimators.ipynb #dd8a8fff
+# %% ../../nbs/75_estimators.ipynb #5f432e9e
 import time
 import warnings
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .bench import memory
+from .memory import memory
 from ..models.classifiers import GRUClassifier
 from ..ordshap.explainer import OrdShap
 from ..ordshap.games import Estimate, Game, Play, shuffled, summary_weights
@@ -183,14 +183,16 @@ def sensitivity(
         rows.append({"game": seed, "K": k, "L": each, "calls": runs[0].calls, **scores})
     return pd.DataFrame(rows).dropna(axis=1)
 
-# %% ../../nbs/75_estimators.ipynb #9ef916db
+# %% ../../nbs/75_estimators.ipynb #994bda72
 def _timed(players: int, method: str, budget: int | None) -> dict[str, object]:
     model, clock = GRUClassifier(3), []
     model.register_forward_pre_hook(lambda *_: clock.append(-time.perf_counter()))
     model.register_forward_hook(lambda *_: clock.append(time.perf_counter()))
     x = torch.randn(1, players, 3, generator=torch.Generator().manual_seed(0))
     began = time.perf_counter()
-    order = OrdShap(model, method=method, budget=budget, baseline=0.0).attribute(x, progress=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "method='mc' needs")
+        order = OrdShap(model, method=method, budget=budget, baseline=0.0).attribute(x, progress=False)
     took = time.perf_counter() - began
     return {
         "players": players,

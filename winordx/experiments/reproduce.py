@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Piece', 'EXPERIMENTS', 'table_path', 'reproduce', 'result']
 
-# %% ../../nbs/78_reproduce.ipynb #ae1b3475
+# %% ../../nbs/78_reproduce.ipynb #ed01bc25
 import math
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -24,13 +25,13 @@ import pooch
 import torch
 
 from ..checks import one_of, positive, progress_bar, whole
-from . import bench, beyond_tables, estimators, tokens, winit_tables
+from . import bench, beyond_tables, estimators, memory, tokens, winit_tables
 from .folds import SYNTHETIC
 from .results import read_table, write_table
 from .stages import PROFILES, Costs, OutOfTime, Run, stage, with_costs
 from ..explanation import VERSION
 
-# %% ../../nbs/78_reproduce.ipynb #ccfb116d
+# %% ../../nbs/78_reproduce.ipynb #eb7a15b2
 Piece = Callable[[], pd.DataFrame]
 
 
@@ -92,9 +93,15 @@ _SIZED = [
     _Sized(tokens.sentiment_curves, {"sentences": 2, "budget": 100}, {"sentences": 200}, parts=20),
     _Sized(bench.winit_speed, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, timed=True),
     _Sized(bench.winit_scaling, {"series": 1, "repeats": 1, "factors": [2]}, timed=True),
-    _Sized(bench.winit_memory, {"cases": [[4, 20, 3]]}, timed=True),
+    _Sized(bench.causal_speed, {"series": 2, "steps": 12, "repeats": 1}, timed=True),
+    _Sized(bench.captum_speed, {"shapes": [[12, 2]], "series": 2}, timed=True),
+    _Sized(bench.masking_speed, {"series": 10}, timed=True),
+    _Sized(memory.monitor_cost, {"steps": 20}, timed=True),
+    _Sized(memory.winit_memory, {"cases": [[4, 20, 3]]}),
+    _Sized(memory.cohort_memory, {"sizes": [16]}),
+    _Sized(memory.mimic_memory, {"copies": [1]}),
     _Sized(estimators.execution_time, {"sizes": [8], "exact": [3]}, timed=True),
-    _Sized(estimators.ordshap_memory, {"players": 8}, timed=True),
+    _Sized(estimators.ordshap_memory, {"players": 8}),
 ]
 EXPERIMENTS: dict[str, _Paper | _Sized] = {
     "synthetic": _Paper(winit_tables.comparison, SYNTHETIC),
@@ -116,7 +123,7 @@ EXPERIMENTS: dict[str, _Paper | _Sized] = {
     **{one.function.__name__: one for one in _SIZED},
 }
 
-# %% ../../nbs/78_reproduce.ipynb #9e5d1390
+# %% ../../nbs/78_reproduce.ipynb #d602b7ba
 @contextmanager
 def _one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
@@ -185,6 +192,7 @@ def reproduce(
     pieces, unfinished = {name: EXPERIMENTS[name].pieces(run) for name in names}, []
     shared = [piece for name in names if not EXPERIMENTS[name].timed for piece in pieces[name]]
     parallel = joblib.Parallel(jobs, return_as="generator", batch_size=1)
+    warnings.filterwarnings("ignore", "A worker stopped while")  # joblib renews a worker that has grown, and says so
     results = parallel(map(joblib.delayed(_attempt_on_one_thread), shared))
     with progress_bar(progress, sum(map(len, pieces.values())), "Reproducing", "pieces") as bar:
         for name in names:

@@ -126,7 +126,7 @@ def _sentence(data: Split, s: int, stretch: Stretch, change: float, delay: int, 
     effect = f"{'raised' if change > 0 else 'lowered'} {subject} by {abs(change):.2g}"
     return f"{data.feature_names[f]} {event} {span}, which {effect}, {later}."
 
-# %% ../../nbs/37_episodes.ipynb #fbb9307f
+# %% ../../nbs/37_episodes.ipynb #00e4fcbe
 def _candidates(exp: Explanation, s: int, line: Array, usual: Array, count: int) -> list[Stretch]:
     scores = exp.values[s, : len(line)]
     members = [(f,) for f in range(line.shape[1])] if exp.groups is None else list(exp.groups.values())
@@ -163,7 +163,8 @@ def _changes(
         for one in candidates
     }
     candidates.sort(key=lambda one: -reach[one])
-    found, size = {}, max(1, rows_at_a_time(engine, max(reach.values(), default=1), length, x.shape[2]))
+    found: dict[Stretch, Array] = {}
+    size = max(1, rows_at_a_time(engine, max(reach.values(), default=1), length, x.shape[2]))
     for some in (candidates[i : i + size] for i in range(0, len(candidates), size)):
         f, start, end, steps = torch.tensor([(*one[:3], reach[one]) for one in some], device=x.device).T
         time = start[:, None] + torch.arange(int(steps[0]), device=x.device)

@@ -63,7 +63,7 @@ def _resolve_at(at: int, data: Split, first: int) -> Array:
         raise ValueError(f"at={at} has no prediction: with context={first + 1} the first is at step {first}.")
     return steps.copy()
 
-# %% ../../nbs/39_winit.ipynb #79dd418b
+# %% ../../nbs/39_winit.ipynb #ede1a359
 class WinIT:
     "Scores each observation by its effect on the next `window` predictions."
 
@@ -121,7 +121,7 @@ class WinIT:
 
     def _method(self, names: tuple[str, ...], window: int) -> Method:
         groups = None if self._groups is None else _resolve_groups(self._groups, names)
-        return Method(self.generator, groups=groups, engine=self._engine, **self._settings | {"window": window})
+        return replace(Method(self.generator, groups=groups, engine=self._engine, **self._settings), window=window)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items() if value is not None)

@@ -1,0 +1,131 @@
+"""What is saved comes back whole, also from the files of every released format."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_equal
+from zoo import D, series
+
+import winordx as wx
+from winordx import storage
+
+FORMATS = Path(__file__).with_name("formats")
+MODELS = ["GRUClassifier", "LSTMClassifier", "ConvClassifier", "TransformerClassifier"]
+GENERATORS = ["CarryGenerator", "MarginalGenerator", "GRUGenerator"]
+
+
+def ward():
+    times = pd.date_range("2024-03-31", periods=5, freq="h", tz="Europe/Berlin")
+    table = pd.DataFrame({"id": ["=cmd()"] * 5 + ["é"] * 3, "t": [*times, *times[:3]], "y": ["up"] * 5 + ["down"] * 3})
+    table[["+dose", "pulse", "@x"]] = series(1, 8)[0]
+    return wx.datasets.from_frame(table, id="id", time="t", label="y", test_fraction=None).test
+
+
+def things():
+    """One of each kind. The files in formats/1 were made from these."""
+    model, data = wx.models.GRUClassifier(D, hidden=4), ward()
+    made = {
+        "winit": wx.WinIT(model, window=2, generator="carry", groups={"g": [0, 2], "h": [1]}).attribute(data),
+        "winit-at": wx.WinIT(model, generator="carry").attribute(data, at=-1),
+        "ordshap": wx.OrdShap(model, baseline=0.0).attribute(data, block=2),
+        "fo": wx.baselines.FO(model).attribute(data),
+    }
+    made |= {name: getattr(wx.models, name)(D, hidden=8, layers=1, n_classes=3, seed=7).eval() for name in MODELS}
+    options = {"GRUGenerator": {"hidden": 3, "horizon": 2, "epochs": 2}}
+    return made | {name: getattr(wx.models, name)(**options.get(name, {})).fit(series(6)) for name in GENERATORS}
+
+
+def behaviour(thing):
+    if isinstance(thing, torch.nn.Module):
+        tokens = isinstance(thing, wx.models.TransformerClassifier)
+        return thing(torch.tensor([[1, 2, 0]]) if tokens else torch.tensor(series(1, 3))).detach().numpy()
+    if hasattr(thing, "forecast"):
+        return thing.forecast(torch.tensor(series(1, 3)), torch.arange(3), 2, torch.full((1, 3, 1, 2, D), 0.3)).numpy()
+    thing.plot(1)
+    return thing.to_frame().select_dtypes("number").to_numpy(float)
+
+
+def test_round_trips(tmp_path):
+    for name, thing in things().items():
+        thing.save(tmp_path / name)
+        loaded = wx.load(tmp_path / name)
+        assert type(loaded) is type(thing)
+        assert_equal(behaviour(loaded), behaviour(thing))
+        if hasattr(thing, "data"):
+            assert_equal(vars(loaded) | {"data": vars(loaded.data)}, vars(thing) | {"data": vars(thing.data)})
+            pd.testing.assert_frame_equal(loaded.to_frame(), thing.to_frame())
+
+
+@pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
+def test_every_released_format_opens(version):
+    with np.load(FORMATS / str(version) / "expected.npz") as expected:
+        assert len(expected) == 12
+        for name in expected:
+            assert_allclose(behaviour(wx.load(FORMATS / str(version) / name)), expected[name], atol=1e-5)
+    table = wx.load(FORMATS / str(version) / "winit.wx").to_frame()
+    assert (table["id"][0], str(table["when"][4]), table["feature"][0]) == ("=cmd()", "2024-03-31 03:00:00+02:00", "g")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_model_keeps_its_precision(dtype, tmp_path):
+    (model := wx.models.LSTMClassifier(D, hidden=4).to(dtype)).save(tmp_path / "m")
+    torch.testing.assert_close(wx.load(tmp_path / "m").state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_what_would_not_come_back_is_not_saved(tmp_path):
+    changed = wx.models.GRUClassifier(D, hidden=4)
+    changed.head[1] = torch.nn.Tanh()
+    subclass = type("Mine", (wx.models.GRUClassifier,), {})(D)
+    for thing, error in [
+        (changed, "layers were changed"),
+        (subclass, "Mine is not"),
+        (wx.models.GRUGenerator(), "not fitted"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=error):
+            thing.save(tmp_path / "m")
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_files(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    whole = (FORMATS / "1/winit.wx").read_bytes()
+    cases = [(whole[:cut], "cut short|lost its beginning") for cut in (0, 7, 100, len(whole) // 2, len(whole) - 1)]
+    cases += [
+        (pickle.dumps(Trap()), "not saved by winordx"),
+        (whole.replace(b'format\\": 1', b'format\\": 9'), "Upgrade"),
+    ]
+    for content, error in cases:
+        (tmp_path / "bad").write_bytes(content)
+        with pytest.raises(ValueError, match=error):
+            wx.load(tmp_path / "bad")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
+    (model := wx.models.GRUClassifier(D, hidden=4)).save(path := tmp_path / "m")
+    before = path.read_bytes()
+
+    def interrupted(arrays, partial, header):
+        partial.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(storage, "save_file", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.save(path)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_text_in_a_csv_is_never_a_formula(tmp_path):
+    made = things()
+    for name in ("winit-at", "ordshap"):
+        made[name].to_csv(tmp_path / f"{name}.csv")
+    winit, order = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("winit-at", "ordshap"))
+    assert set(winit["feature"]) == {"'+dose", "pulse", "'@x"} and set(order["id"]) == {"'=cmd()", "é"}
+    assert_allclose(winit["value"], made["winit-at"].to_frame()["value"])
