@@ -64,11 +64,12 @@ def test_importing_loads_no_heavy_library():
     assert not {"matplotlib.pyplot", "captum", "transformers", "sklearn"} & set(run("python", "-c", code).split())
 
 
-def test_the_readme_example_runs_and_its_links_lead_somewhere(capsys):
+def test_the_readme_example_runs_and_its_links_lead_somewhere(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     names = {}
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
-    assert names["exp"].meta["engine"] == "resume" and names["order"].value.shape == (1, 5)
+    assert names["exp"].meta["engine"] == "resume" and "Episodes" in Path("report.html").read_text(encoding="utf-8")
     assert "score" in capsys.readouterr().out
     assert not [link for link in re.findall(r"\]\(([^)]+)\)", readme) if not (ROOT / link).exists()]
     for notebook in NOTEBOOKS:

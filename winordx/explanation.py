@@ -109,7 +109,7 @@ class Result(Saveable):
     def _index(self, series: int) -> int:
         return position("series", series, len(self), "series")
 
-# %% ../nbs/08_explanation.ipynb #18cd27f7
+# %% ../nbs/08_explanation.ipynb #2c430cd1
 def when(data: Split, series: Array | int, steps: Array) -> dict[str, Any]:
     "The column `when` for some steps, if `data` has times."
     if data.times is None:
@@ -125,7 +125,7 @@ def moment(data: Split, series: int, step: int) -> str:
     time = when(data, series, np.array([step]))["when"][0]
     if isinstance(time, pd.Timestamp):
         return time.strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00").removesuffix(" 00:00")
-    return str(time).removeprefix("0 days ") if isinstance(time, pd.Timedelta) else f"{data.time_unit} {time:.15g}"
+    return str(time).removeprefix("0 days ") if isinstance(time, pd.Timedelta) else f"time {time:.15g}"
 
 # %% ../nbs/08_explanation.ipynb #73600dc9
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -261,15 +261,14 @@ def feature_index(name: str, feature: int | str, names: tuple[str, ...]) -> int:
         raise ValueError(f"{name} names {feature!r}, which is not among the features: {', '.join(names)}.")
     return names.index(feature)
 
-# %% ../nbs/08_explanation.ipynb #74bae191
+# %% ../nbs/08_explanation.ipynb #8180ffec
 def _own_times(ax: "Axes", data: Split, s: int) -> None:
     "Label the time axis with the series' own times, if it has them."
     if data.times is not None:
         steps = range(0, data.lengths[s], -(-data.lengths[s] // 7))
-        labels = [moment(data, s, t).removeprefix(f"{data.time_unit} ").replace(" ", "\n") for t in steps]
+        labels = [moment(data, s, t).removeprefix("time ").replace(" ", "\n") for t in steps]
         ax.set_xticks(steps, labels)
-        if data.times.dtype.kind in "mM":
-            ax.set_xlabel(plain(f"time ({data.time_zone})" if data.time_zone else "time"))
+        ax.set_xlabel(plain(f"time ({data.time_zone})" if data.time_zone else "time"))
 
 
 def _plot_feature(ax: "Axes", exp: Explanation, s: int, f: int, ringed: list[int]) -> None:

@@ -54,7 +54,7 @@ def _cells(ids: Column, when: Column, values: pd.DataFrame, repeated: str | None
         )
     return rows.agg(repeated or "first").where(rows.count() > 0)
 
-# %% ../../nbs/19_frames.ipynb #c848f44b
+# %% ../../nbs/19_frames.ipynb #bc8e3461
 _MOST_CELLS = 2**30
 
 
@@ -143,7 +143,6 @@ def _grid(cells: pd.DataFrame, labels: "Column | None", step: Any, how: str, tim
         ids=np.array(ids.tolist() if ids.dtype.kind in "iuf" else ids.astype(str).tolist()),
         times=np.asarray(found if zone is None else pd.DatetimeIndex(found).tz_convert(None)).reshape(shape),
         time_zone=None if zone is None else str(getattr(zone, "key", zone)),
-        time_unit="step" if found.dtype.kind in "mM" else "time",
     )
 
 # %% ../../nbs/19_frames.ipynb #7fad366a

@@ -98,7 +98,7 @@ class Prefix:
                 outputs[pairs, :, lag] = found[:, 0].unflatten(0, (len(pairs), -1)).to(outputs)
         return outputs
 
-# %% ../../nbs/30_rollouts.ipynb #e242ee48
+# %% ../../nbs/30_rollouts.ipynb #50a521b2
 def receptive_field(model: object) -> int | None:
     "How many steps a model sees if its convolutions follow one another, and are its only memory."
     layers = [m for m in model.modules() if isinstance(m, nn.Conv1d)] if isinstance(model, nn.Module) else []
@@ -130,10 +130,14 @@ class Causal(Prefix):
             lags = torch.minimum(lags, torch.arange(steps, device=start.device))
         first = torch.zeros_like(start) if self.field is None else (start + lags[:, 0] + 1 - self.field).clamp(min=0)
         wanted = (start - first)[:, None] + lags
-        changed = rollouts.spliced(self.x, first, int(wanted.max()) + 1).flatten(0, 1)
-        outputs = self.runner.batched(changed, take(self.extras, rollouts.series.repeat_interleave(variants)))
-        index = wanted.repeat_interleave(variants, 0)[..., None].expand(-1, -1, outputs.shape[-1])
-        return outputs.gather(1, index).unflatten(0, (-1, variants))
+        changed, outputs = rollouts.spliced(self.x, first, int(wanted.max()) + 1), self._empty(rollouts, last)
+        bands = wanted[:, -1] // max(2, changed.shape[2] // 24)  # rollouts that end at about the same step share a call
+        for pairs in ((bands == band).nonzero()[:, 0] for band in bands.unique()):
+            extras = take(self.extras, rollouts.series[pairs].repeat_interleave(variants))
+            found = self.runner.batched(changed[pairs, :, : int(wanted[pairs].max()) + 1].flatten(0, 1), extras)
+            index = wanted[pairs].repeat_interleave(variants, 0)[..., None].expand(-1, -1, found.shape[-1])
+            outputs[pairs] = found.gather(1, index).unflatten(0, (-1, variants)).to(outputs)
+        return outputs
 
 # %% ../../nbs/30_rollouts.ipynb #59411541
 class Windowed(Prefix):

@@ -101,12 +101,17 @@ def mimic_memory(copies: Sequence[int] = (1, 10, 30)) -> pd.DataFrame:
             rows.append((count * body.count(b"\n"), peak, time.perf_counter() - began))
     return pd.DataFrame(rows, columns=["rows", "peak_mb", "seconds"])
 
-# %% ../../nbs/74b_memory.ipynb #3f386292
+# %% ../../nbs/74b_memory.ipynb #38584958
 def monitor_cost(steps: int = 10_000, parts: int = 10) -> pd.DataFrame:
-    "The median time of an update, and the memory of the process, along one series under a GRU of 200 units."
+    "The median time of an update along one series, beside that of a new monitor at the same moments, and the memory."
     x, model, fitted = setting(8, 80, 3)
-    monitor, rows = WinIT(model, generator=fitted.generator).monitor(), []
+    winit, rows = WinIT(model, generator=fitted.generator), []
+    monitor = winit.monitor()
     for part in np.array_split(np.random.default_rng(0).normal(size=(steps, x.shape[2])), parts):
-        times = [seconds(partial(monitor.update, one)) for one in part]
-        rows.append((monitor.steps, 1000 * np.median(times), psutil.Process().memory_info().rss / 2**20))
-    return pd.DataFrame(rows, columns=["step", "milliseconds", "memory_mb"])
+        new, pairs = winit.monitor(), []
+        for t, one in enumerate(part):
+            took = seconds(partial(monitor.update, one))
+            if t % 5 == 0:
+                pairs.append((took, seconds(partial(new.update, one))))
+        rows.append((monitor.steps, *(1000 * np.median(pairs, 0)), psutil.Process().memory_info().rss / 2**20))
+    return pd.DataFrame(rows, columns=["step", "milliseconds", "new_milliseconds", "memory_mb"])

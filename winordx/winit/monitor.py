@@ -80,7 +80,7 @@ class _Live(Resume):
         with self._standing_in(None):
             return self._advance(0, inputs, extras).clone()
 
-# %% ../../nbs/38_monitor.ipynb #c75b4fe0
+# %% ../../nbs/38_monitor.ipynb #4f56cb6d
 class Update(NamedTuple):
     "What one observation led to."
 
@@ -110,9 +110,8 @@ class Monitor:
 
     def _start(self, now: Array) -> None:
         method, first = self._method, np.nan_to_num(now)
-        made_up = first + (0.1 + 0.1 * np.abs(first)) * np.random.default_rng(0).normal(
-            size=(1, max(512, self._predictor.context or 0), len(now))
-        )
+        noise = np.abs(np.random.default_rng(0).normal(size=(1, max(512, self._predictor.context or 0), len(now))))
+        made_up = first + np.copysign(0.1 + 0.1 * np.abs(first), first) * noise  # what was positive stays so
         data = as_split(made_up.astype(now.dtype if now.dtype.kind == "f" else float))
         with running(self._predictor, data, self._arrays, steps=8) as runner:
             x, extras = runner.tensor(made_up), runner.extras(self._arrays, slice(1))
