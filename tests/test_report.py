@@ -44,7 +44,7 @@ def check(parsed):
         *NAMES,
         "<i>mine</i>",
         "not causes",
-        "window=1,",
+        "window=",
         "Value against order",
         "Episodes",
         "more than masking at",

@@ -21,7 +21,7 @@ from .checks import one_of, whole
 from .outputs import OUTPUTS
 from .series import numeric
 
-# %% ../nbs/03_predictor.ipynb #51a80dbc
+# %% ../nbs/03_predictor.ipynb #53531e56
 LAYOUTS = {"btf": (0, 1, 2), "bft": (0, 2, 1), "tbf": (1, 0, 2)}
 
 
@@ -61,7 +61,7 @@ class Predictor:
         if not isinstance(self.model, torch.jit.ScriptModule):
             return vars(self)
         torch.jit.save(self.model, script := io.BytesIO())
-        return vars(self) | {"model": script}
+        return vars(self) | {"model": io.BytesIO(script.getvalue())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model = state["model"]
