@@ -1,4 +1,4 @@
-"""One network behind many habits. Each must give the scores of the plain network, on the engine that the manual names."""
+"""One network behind many habits. Each gives the plain network's scores, on the engine that the manual names."""
 
 import copy
 import json
@@ -339,8 +339,8 @@ def test_an_interruption_at_any_call_leaves_the_model_as_it_was(method, stop):
     }.get(method, lambda m: getattr(wx.baselines, method)(m).attribute(series(2, T)))
     before = everything_about(model)
     run(scored(model))
-    for clock.fails in np.unique(np.linspace(1, clock.calls, 8).astype(int)):
-        clock.calls = 0
+    for call in np.unique(np.linspace(1, clock.calls, 8).astype(int)):
+        clock.calls, clock.fails = 0, call
         with pytest.raises((stop, ValueError)):
             run(scored(model))
         assert everything_about(model) == before and model.seen == []

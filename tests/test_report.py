@@ -84,4 +84,4 @@ def test_both_methods_explain_the_same_prediction(name):
     exp, order = report.winit, report.ordshap
     expected = exp.predictions[[3, 1], exp.at[[3, 1]], np.minimum(order.target, exp.predictions.shape[2] - 1)]
     np.testing.assert_allclose(order.predictions, expected, atol=1e-6)
-    assert f"is {expected[0]:.3g}." in report._repr_html_()
+    assert f"is {expected[0]:#.3g}." in report._repr_html_()

@@ -261,7 +261,7 @@ def feature_index(name: str, feature: int | str, names: tuple[str, ...]) -> int:
         raise ValueError(f"{name} names {feature!r}, which is not among the features: {', '.join(names)}.")
     return names.index(feature)
 
-# %% ../nbs/08_explanation.ipynb #8180ffec
+# %% ../nbs/08_explanation.ipynb #e7e3fa6a
 def _own_times(ax: "Axes", data: Split, s: int) -> None:
     "Label the time axis with the series' own times, if it has them."
     if data.times is not None:
@@ -321,16 +321,15 @@ def _plot_series(exp: Explanation, s: int, features: int, signed: bool, episodes
         for episode in (episode for episode, own in zip(episodes, shaded) if own == f):
             colour = RED if episode.direction == "up" else BLUE
             ax.axvspan(episode.start - 0.5, episode.end + 0.5, color=colour, alpha=0.15, linewidth=0)
-            ax.annotate(
-                f"{episode.shape} {episode.change:+.2g}",
-                (episode.start - 0.5, 1),
-                (0, 0),
-                ("data", "axes fraction"),
-                "offset points",
-                color=colour,
-                fontsize=8,
-                ha="right" if episode.start > 0.85 * len(scores) else "left",
+            early = episode.start < 0.15 * len(scores) and episode.end < 0.85 * len(scores)
+            inside = episode.end - episode.start > 0.15 * len(scores)
+            where, side = (
+                (episode.end + 0.5, "left")
+                if early and not inside
+                else (episode.start - 0.5, "left" if inside else "right")
             )
+            label = f" {episode.shape} {episode.change:+.2g} "
+            ax.text(where, 0.98, label, transform=ax.get_xaxis_transform(), color=colour, size=8, ha=side, va="top")
     _plot_prediction(axes[-2], exp, s)
     shown = np.asarray(exp.signed)[s, : len(scores)] if signed else scores
     heat_map(axes[-1], shown.T, exp.names, "push, down or up" if signed else "score")

@@ -59,14 +59,14 @@ def _image(figure: "Figure", description: str) -> str:
     plt.close(figure)
     return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
 
-# %% ../nbs/69_page.ipynb #c2068116
+# %% ../nbs/69_page.ipynb #d03d4c2f
 def _series(exp: Explanation, s: int, order: OrderExplanation, o: int, episodes: Episodes) -> Iterator[str]:
     end = int(exp.lengths[s] - 1 if exp.at is None else exp.at[s])
     what = "value of" if exp.meta["output"] == "values" else "probability of"
     yield _text("h2", f"Series {exp.ids[s]}")
     yield _text("h3", "The prediction")
     yield _text(
-        "p", f"At {moment(exp.data, s, end)} the predicted {what} {order._output(o)} is {order.predictions[o]:.3g}."
+        "p", f"At {moment(exp.data, s, end)} the predicted {what} {order._output(o)} is {order.predictions[o]:#.3g}."
     )
 
     yield _text("h3", "Episodes")

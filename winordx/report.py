@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report', 'explain']
 
-# %% ../nbs/70_report.ipynb #43c8a5be
+# %% ../nbs/70_report.ipynb #fa25aa83
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from .checks import Progress, position
 from .evaluation.comparing import Judge
 from .evaluation.masking import cell_scores, masked_by, ranks
 from .explanation import Explanation
+from .models.generators import GRUGenerator
 from .ordshap.explainer import OrdShap
 from .ordshap.result import OrderExplanation
 from .page import Page, render
@@ -48,7 +49,7 @@ def _fidelity(predictor: Predictor, exp: Explanation, extras: Mapping[str, Array
                 rows.append({"share": share, "ranking": name, **judge.of_masking(*masked)})
     return pd.DataFrame(rows).groupby(["share", "ranking"], sort=False, as_index=False).mean()
 
-# %% ../nbs/70_report.ipynb #9c474a5a
+# %% ../nbs/70_report.ipynb #f4ce4696
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
     "What `explain` found. It shows as a page in a notebook."
@@ -112,7 +113,12 @@ def explain(
         predictor, at = runner.settled(), -1 if at is None and not runner.per_step else at
         target = given._settings["target"] if given else target
         runner.reading.fixed_target(target)  # a forecast needs one: say so before the long work
-    winit = copy(given) if given else WinIT(predictor, window="auto" if at is None else 10, target=target, seed=seed)
+    generator = GRUGenerator(device=runner.device, seed=seed, progress=progress)
+    winit = (
+        copy(given)
+        if given
+        else WinIT(predictor, window="auto" if at is None else 10, generator=generator, target=target, seed=seed)
+    )
     winit._predictor = predictor
     exp = (winit if winit._fitted else winit.fit(background)).attribute(data, extras=arrays, at=at, progress=progress)
 

@@ -63,7 +63,7 @@ def stretches_at(line: Array, seed: int, expected: float) -> list[tuple[int, int
     found = [one for usual in dict.fromkeys([around, before]) for one in _fitted(line, seed, float(usual), noise)]
     return list(dict.fromkeys(found)) or [(seed, seed, "spike")]
 
-# %% ../../nbs/37_episodes.ipynb #b15fd9ec
+# %% ../../nbs/37_episodes.ipynb #8e006934
 @dataclass(frozen=True)
 class Episode:
     "A stretch of one feature, and what it did to the prediction."
@@ -123,12 +123,12 @@ def _sentence(data: Split, s: int, stretch: Stretch, change: float, delay: int, 
         if delay
         else "at once"
     )
-    effect = f"{'raised' if change > 0 else 'lowered'} {subject} by {abs(change):.2g}"
+    effect = f"{'raised' if change > 0 else 'lowered'} {subject} by {abs(change):#.2g}".removesuffix(".")
     return f"{data.feature_names[f]} {event} {span}, which {effect}, {later}."
 
-# %% ../../nbs/37_episodes.ipynb #00e4fcbe
+# %% ../../nbs/37_episodes.ipynb #3c184ac1
 def _candidates(exp: Explanation, s: int, line: Array, usual: Array, count: int) -> list[Stretch]:
-    scores = exp.values[s, : len(line)]
+    scores, values = exp.values[s, : len(line)], (exp.x if exp.data.raw is None else exp.data.raw)[s]
     members = [(f,) for f in range(line.shape[1])] if exp.groups is None else list(exp.groups.values())
     found: dict[Stretch, None] = {}
     seeds = 0
@@ -138,7 +138,9 @@ def _candidates(exp: Explanation, s: int, line: Array, usual: Array, count: int)
             break
         for f in members[column]:
             if not any(one.feature == f and one.start <= t <= one.end for one in found):
-                found |= dict.fromkeys(Stretch(f, *one) for one in stretches_at(line[:, f], t, usual[f]))
+                known = int(np.isfinite(values[:, f]).argmax())  # nothing can begin before the first measurement
+                for start, end, shape in stretches_at(line[:, f], t, usual[f]):
+                    found[Stretch(f, max(start, known) if known <= end else start, end, shape)] = None
                 seeds += 1
     return list(found)
 
