@@ -47,7 +47,7 @@ def absolute_change(reading: Reading, before: Tensor, after: Tensor) -> Tensor:
     "How far predictions moved: the L1 norm, in which probability that moves between classes counts once."
     return (before - after).abs().sum(-1) / (1 + reading.exclusive)
 
-# %% ../../nbs/34_definition.ipynb #80b54dd9
+# %% ../../nbs/34_definition.ipynb #db77fbfc
 def l1(p: Tensor, q: Tensor) -> Tensor:
     return (p - q).abs().sum(-1)
 
