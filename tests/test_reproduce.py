@@ -63,6 +63,13 @@ def test_one_setting_reruns_the_icu_tables_on_mimic(real_data, tmp_path, monkeyp
     assert table.attrs["icu"] == "mimic3" and "anion gap" in set(table["feature"])
 
 
+def test_missing_data_stops_only_its_own_experiment(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WINORDX_DATA", str(tmp_path))
+    assert main(arguments(tmp_path, "--only", "mimic_memory,sensitivity", "--jobs", "1")) == 2
+    assert "mimic_memory: This needs the MIMIC-III demo" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.glob("results/quick/*")] == ["sensitivity.csv"]
+
+
 def test_being_killed_changes_nothing(tmp_path):
     only = ["--only", "synthetic,synthetic_windows"]
     assert main(arguments(tmp_path / "calm", *only, "--jobs", "1")) == 0
