@@ -26,7 +26,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1
 
 # After editing a notebook: format it, strip what should not be committed, and rewrite the package.
 export: .venv/installed-dev

@@ -11,6 +11,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first, so that no worker is left with one at the end."""
+    order = {"test_whole_runs.py": 0, "test_reproduce.py": 1, "test_project.py": 2}
+    items.sort(key=lambda item: order.get(item.path.name, len(order)))
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_tidy():
     torch.manual_seed(0)

@@ -21,9 +21,11 @@ def run(*command, cwd=ROOT):
     return done.stdout
 
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook_runs(notebook):
-    assert "Success" in run("nbdev-test", str(notebook), "--n-workers", "0")
+@pytest.mark.parametrize("first", sorted({path.name[0] for path in NOTEBOOKS}))
+def test_notebooks_run(first):
+    """Those that begin with one digit share a process, and so its imports."""
+    printed = run("nbdev-test", "nbs", "--file-glob", f"{first}*.ipynb", "--n-workers", "0", "--timing")
+    assert "Success" in printed and all(path.name in printed for path in NOTEBOOKS if path.name[0] == first)
 
 
 def test_the_package_is_a_fresh_export_of_clean_notebooks(tmp_path):
