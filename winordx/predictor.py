@@ -21,7 +21,7 @@ from .checks import one_of, whole
 from .outputs import OUTPUTS
 from .series import numeric
 
-# %% ../nbs/03_predictor.ipynb #53531e56
+# %% ../nbs/03_predictor.ipynb #6e371782
 LAYOUTS = {"btf": (0, 1, 2), "bft": (0, 2, 1), "tbf": (1, 0, 2)}
 
 
@@ -55,6 +55,11 @@ class Predictor:
             check_device(self.device)
         if self.context is not None:
             object.__setattr__(self, "context", whole("context", self.context))
+
+    @property
+    def _first(self) -> int:
+        "The first step that has a prediction."
+        return (self.context or 1) - 1
 
     def __getstate__(self) -> dict[str, Any]:
         "For the trip to a worker. TorchScript cannot be pickled, and travels in its own format."

@@ -30,7 +30,7 @@ from .storage import FilePath, replacing
 from .winit.episodes import Episodes
 from .winit.explainer import WinIT
 
-# %% ../nbs/70_report.ipynb #56d088e3
+# %% ../nbs/70_report.ipynb #fcd0f47a
 def _fidelity(predictor: Predictor, exp: Explanation, extras: Mapping[str, Array], seed: int) -> pd.DataFrame:
     series = slice(200)
     data, cells = exp.data[series], cell_scores(exp, exp.data)[series]
@@ -39,13 +39,14 @@ def _fidelity(predictor: Predictor, exp: Explanation, extras: Mapping[str, Array
     cells[~data.real] = -np.inf
     noise = [np.stack([series_rng(seed + i, x).random(x.shape) for x in data.x]) for i in range(5)]
     rankings = [("WinIT", cells), *(("Random", np.where(cells > -np.inf, one, -np.inf)) for one in noise)]
+    ranked = [(name, scores, ranks(scores, data, seed)) for name, scores in rankings]
     rows, arrays = [], {key: value[series] for key, value in extras.items()}
     with running(predictor, data, arrays) as runner:
         judge = Judge(runner, data, arrays, every_step=exp.at is None)
         for share in (0.02, 0.1):
             k = max(1, round(share * lengths.mean() * data.x.shape[2]))
-            for name, scores in rankings:
-                masked = masked_by(data, scores, ranks(scores, data, seed), "std-bal", k, 0, seed)
+            for name, scores, order in ranked:
+                masked = masked_by(data, scores, order, "std-bal", k, 0, seed)
                 rows.append({"share": share, "ranking": name, **judge.of_masking(*masked)})
     return pd.DataFrame(rows).groupby(["share", "ranking"], sort=False, as_index=False).mean()
 

@@ -34,7 +34,7 @@ from winordx.predictor import (
 )
 from .series import Array, Split, equal_lengths, first_cell, series_where, to_numpy, to_tensor
 
-# %% ../nbs/05_runner.ipynb #69f939f9
+# %% ../nbs/05_runner.ipynb #01951393
 Extras = Mapping[str, Tensor]
 
 
@@ -62,7 +62,7 @@ class Runner:
         self.on_rows: Callable[[int], object] = int  # told of each call, for a progress bar
         self.names_lengths = _names_lengths(getattr(model, "forward", self.call))
         self.context = predictor.context
-        self.first = (self.context or 1) - 1  # the first step that has a prediction
+        self.first = predictor._first
         self.passed_over = self.one_row = False  # `one_row`: whether it takes all cells of a series side by side
         self.state: Snapshot | None = Snapshot(modules_behind(model))  # dropped if the model proves not to change
 

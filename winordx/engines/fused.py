@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FusedCell', 'DeviceCell', 'fastest_cell']
 
-# %% ../../nbs/31b_fused.ipynb #6f62390f
+# %% ../../nbs/31b_fused.ipynb #15fb250e
 import ctypes
 import os
 import shlex
@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .cells import Cell, State, TunedCell, stacked
+from .cells import TO_EXPONENT, Cell, State, TunedCell, is_plain, stacked
 
 # %% ../../nbs/31b_fused.ipynb #e7f6b775
 _SOURCE = r"""
@@ -146,7 +146,7 @@ def _library(compiler: str) -> ctypes.CDLL | str:
                 reason = (getattr(error, "stderr", None) or str(error)).strip()[-200:]
     return reason
 
-# %% ../../nbs/31b_fused.ipynb #e0f93862
+# %% ../../nbs/31b_fused.ipynb #dbb6050a
 class _FusedLayer:
     def __init__(self, library: ctypes.CDLL, weights: list[Tensor]) -> None:
         from_input, from_state, *biases = weights
@@ -155,7 +155,7 @@ class _FusedLayer:
         first, second = (bias.clone()[:, None] for bias in biases or [from_state.new_zeros(size)] * 2)
         added = slice(2 * self.units if gates == 3 else size)
         first[added] += second[added]
-        packed = -1.4426950408889634 * torch.cat([first, from_input, second, from_state], 1).unflatten(0, (gates, -1))
+        packed = TO_EXPONENT * torch.cat([first, from_input, second, from_state], 1).unflatten(0, (gates, -1))
         packed[2] *= 2
         packed = nn.functional.pad(packed.where(~(packed.abs() < 1e-30), 0), (0, 0, 0, self.width - self.units))
         self.weights = packed.unflatten(1, (-1, lanes)).permute(1, 3, 0, 2).contiguous()
@@ -204,7 +204,7 @@ class DeviceCell(Cell):
         self._state = stacked(states)
         return x.clone(), tuple(part.clone() for part in self._state)
 
-# %% ../../nbs/31b_fused.ipynb #52500ed0
+# %% ../../nbs/31b_fused.ipynb #985f6750
 def _reproduces(cell: Cell, rnn: nn.RNNBase) -> bool:
     weight, rng = rnn.all_weights[0][0], torch.Generator().manual_seed(0)
     sizes = [(2, 21, rnn.input_size), *[(rnn.num_layers, 7, rnn.hidden_size)] * (1 + isinstance(rnn, nn.LSTM))]
@@ -218,7 +218,7 @@ def _reproduces(cell: Cell, rnn: nn.RNNBase) -> bool:
 def fastest_cell(rnn: nn.RNNBase, fused: bool) -> Cell:
     "The cell to step `rnn` with."
     weight = rnn.all_weights[0][0]
-    if fused and type(rnn) in (nn.GRU, nn.LSTM) and not rnn.proj_size and weight.dtype == torch.float32:
+    if fused and is_plain(rnn) and weight.dtype == torch.float32:
         if not weight.is_cpu:
             return DeviceCell(rnn)
         library = _library(os.environ.get("CC", "cc"))

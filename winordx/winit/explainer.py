@@ -63,7 +63,7 @@ def _resolve_at(at: int, data: Split, first: int) -> Array:
         raise ValueError(f"at={at} has no prediction: with context={first + 1} the first is at step {first}.")
     return steps.copy()
 
-# %% ../../nbs/39_winit.ipynb #ede1a359
+# %% ../../nbs/39_winit.ipynb #b4964b89
 class WinIT:
     "Scores each observation by its effect on the next `window` predictions."
 
@@ -166,7 +166,7 @@ class WinIT:
     ) -> Explanation:
         "Score every observation in `x`."
         data = as_fitted(as_split(x, lengths, feature_names, scan=False), self._features)
-        first, arrays = (self._predictor.context or 1) - 1, check_extras(extras, len(data))
+        first, arrays = self._predictor._first, check_extras(extras, len(data))
         rows = {} if at is None else {"explained": _resolve_at(at, data, first)}
         method = self._method(data.feature_names, self._window or LARGEST)
         if self._window is None and at is None:

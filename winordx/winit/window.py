@@ -28,7 +28,7 @@ def agreement(by_lag: Array, aggregate: str = "mean") -> Array:
     sizes = np.linalg.norm(scores, axis=1)
     return scores @ scores[-1] / np.maximum(sizes * sizes[-1], 1e-300) if sizes[-1] else np.ones(len(scores))
 
-# %% ../../nbs/36_window.ipynb #9178556a
+# %% ../../nbs/36_window.ipynb #cf6a8379
 def _share_seen(by_lag: Array, final: Array) -> float:
     "How much of the last prediction's importance, weighed by magnitude, shows at some lag of the window."
     final = final[:, 1:].clip(0).astype(float)
@@ -38,7 +38,7 @@ def _share_seen(by_lag: Array, final: Array) -> float:
 
 def choose_window(method: Method, predictor: Predictor, data: Split, extras: Mapping[str, Array]) -> int:
     "The window for a model, judged on the first steps of up to 128 of the series."
-    first = (predictor.context or 1) - 1
+    first = predictor._first
     steps = min(int(data.lengths.max()), first + 160)
     largest, cells = min(max(LARGEST, first + 1), steps), steps * len(method.members(data.x.shape[2]))
     rows = np.linspace(0, len(data) - 1, min(len(data), max(16, min(128, 2**16 // cells)))).astype(int)
