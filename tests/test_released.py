@@ -1,0 +1,70 @@
+"""Programs and folders from release 0.1.0 keep working, and give the numbers that they gave."""
+
+import json
+import shutil
+
+import numpy as np
+import pins
+import pytest
+from numpy.testing import assert_allclose
+
+PINNED = json.loads((pins.RELEASED / "interface-0.1.0.json").read_text())
+NUMBERS = dict(np.load(pins.RELEASED / "numbers-0.1.0.npz"))
+TRAINED = ("FIT", "WinIT, a trained generator")  # training magnifies the rounding of another processor
+
+
+def test_every_public_name_keeps_its_parameters():
+    current = pins.interface()
+    assert len(PINNED["names"]) > 150
+    assert not PINNED["names"].keys() - current.keys()
+    for name, released in PINNED["names"].items():
+        if released is None:
+            continue
+        released_names = [parameter[0] for parameter in released]
+        kept = [parameter for parameter in current[name] if parameter[0] in released_names]
+        added = [parameter for parameter in current[name] if parameter[0] not in released_names]
+        assert kept == released, name
+        assert all(kind == "KEYWORD_ONLY" and default is not None for _, kind, default in added), name
+
+
+def test_every_flag_and_experiment_is_still_offered():
+    current = pins.command_line()
+    for command, released in PINNED["command line"].items():
+        assert released and set(released) <= set(current[command]), command
+
+
+@pytest.mark.parametrize("name", PINNED["meta"])
+def test_an_explainer_gives_its_released_numbers(name):
+    result = pins.results()[name]()
+    released = {key.partition(": ")[2]: array for key, array in NUMBERS.items() if key.startswith(f"{name}: ")}
+    assert released
+    for field, expected in released.items():
+        assert_allclose(getattr(result, field), expected, atol=1e-3 if name.startswith(TRAINED) else 1e-5, rtol=1e-4)
+        assert getattr(result, field).dtype == expected.dtype
+
+    meta = json.loads(json.dumps(dict(result.meta)))
+    for key, expected in PINNED["meta"][name].items():
+        if key == "refused":
+            assert meta[key].keys() == expected.keys()
+        elif key in ("version", "probe_calls"):
+            assert key in meta
+        else:
+            assert meta[key] == expected, key
+
+
+def test_what_builds_on_results_gives_its_released_numbers():
+    for name, array in pins.other_numbers().items():
+        assert_allclose(array, NUMBERS[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["winit", "winit-at", "ordshap", "afo", "ig"])
+def test_a_folder_stopped_halfway_is_finished(name, tmp_path):
+    folder = shutil.copytree(pins.RELEASED / "halfway-0.1.0" / name, tmp_path / name)
+    released_shards = {path: path.read_bytes() for path in folder.glob("shard-*.wx")}
+    assert len(released_shards) == 3
+
+    call = pins.long_calls()[name]
+    finished = call(folder)
+    assert all(path.read_bytes() == content for path, content in released_shards.items())
+    for field, expected in pins.numbers_of(call(None)).items():
+        assert_allclose(getattr(finished, field), expected, atol=1e-5, err_msg=field)
