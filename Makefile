@@ -15,7 +15,7 @@ bench: .venv/installed
 # Hours of work, which goes on where it stopped. ARGS takes, for example, --minutes 30 or --only synthetic.
 figures: .venv/installed-dev
 	$(BIN)/winordx reproduce --profile $(PROFILE) $(ARGS)
-	WINORDX_PROFILE=$(PROFILE) $(BIN)/nbdev-test nbs --file-glob '8*.ipynb' --save
+	WINORDX_PROFILE=$(PROFILE) $(BIN)/nbdev-test nbs/16_figures --save
 	$(BIN)/nbdev-clean
 
 docs: .venv/installed-dev

@@ -9,7 +9,7 @@ from torch import nn
 from zoo import MODELS, D, H, Net, distribution, last_logits, logits, series
 
 import winordx as wx
-from winordx.series import as_split
+from winordx.core.series import as_split
 from winordx.winit.scoring import step_noise
 
 NAMES = ["gru", "lstm, 4 classes", "convnet", "attention pooling"]

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from zoo import MODELS, D, Net, Table, distribution, gru, last_logits, logits, oracle, plain, series
 
 import winordx as wx
-from winordx.experiments.beyond_tables import planted
+from winordx.paper.beyond_tables import planted
 
 
 @pytest.mark.parametrize(

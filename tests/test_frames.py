@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import winordx as wx
-from winordx import cli
+from winordx.cli import commands as cli
 
 
 def wide():

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from winordx.experiments.estimators import closed_form_game, network_game, seven_players
 from winordx.ordshap import Game, solve
 from winordx.ordshap.exact import exact_calls, literal_gamma
 from winordx.ordshap.games import summary_weights
+from winordx.paper.estimators import closed_form_game, network_game, seven_players
 
 SAMPLERS = [{"method": "mc"}, {"method": "ls"}, {"permutations": 1}, {"permutations": 2}, {"permutations": 3}]
 

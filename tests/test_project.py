@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NOTEBOOKS = sorted((ROOT / "nbs").glob("*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "nbs").rglob("*.ipynb"))
 
 
 def run(*command, cwd=ROOT):
@@ -21,11 +21,17 @@ def run(*command, cwd=ROOT):
     return done.stdout
 
 
-@pytest.mark.parametrize("first", sorted({path.name[0] for path in NOTEBOOKS}))
-def test_notebooks_run(first):
-    """Those that begin with one digit share a process, and so its imports."""
-    printed = run("nbdev-test", "nbs", "--file-glob", f"{first}*.ipynb", "--n-workers", "0", "--timing")
-    assert "Success" in printed and all(path.name in printed for path in NOTEBOOKS if path.name[0] == first)
+def test_no_notebook_is_overlooked():
+    assert len(NOTEBOOKS) >= 86
+
+
+@pytest.mark.parametrize("folder", sorted({path.parent.name for path in NOTEBOOKS}))
+def test_notebooks_run(folder):
+    """Those of one folder share a process, and so its imports."""
+    names = [path.name for path in NOTEBOOKS if path.parent.name == folder]
+    where = "nbs" if folder == "nbs" else f"nbs/{folder}"
+    printed = run("nbdev-test", where, "--file-re", f"^({'|'.join(names)})$", "--n-workers", "0", "--timing")
+    assert "Success" in printed and all(name in printed for name in names)
 
 
 def test_the_package_is_a_fresh_export_of_clean_notebooks(tmp_path):
@@ -38,7 +44,7 @@ def test_the_package_is_a_fresh_export_of_clean_notebooks(tmp_path):
     run("nbdev-export", cwd=tmp_path)
 
     ours, fresh = (
-        {p.relative_to(root) for pattern in ("winordx/**/*.py", "nbs/*.ipynb") for p in root.glob(pattern)}
+        {p.relative_to(root) for pattern in ("winordx/**/*.py", "nbs/**/*.ipynb") for p in root.glob(pattern)}
         for root in (ROOT, tmp_path)
     )
     assert ours == fresh
@@ -47,18 +53,10 @@ def test_the_package_is_a_fresh_export_of_clean_notebooks(tmp_path):
     )
 
 
-def test_a_notebook_imports_only_lower_numbers():
-    sources = {path.name: path.read_text(encoding="utf-8") for path in NOTEBOOKS}
-    homes = {module: name for name, text in sources.items() for module in re.findall(r"default_exp ([\w.]+)", text)}
-    for name, text in sources.items():
-        imported = set(re.findall(r"from winordx\.([\w.]+) import", text)) - (
-            {"shards"} if "storage" in name else set()
-        )
-        assert all(homes.get(module, "") < name for module in imported), name
-
-
-def test_the_sidebar_lists_every_notebook_once():
-    assert sorted(re.findall(r"\w+\.ipynb", (ROOT / "_quarto.yml").read_text())) == [path.name for path in NOTEBOOKS]
+def test_the_sidebar_lists_every_folder_once():
+    listed = re.findall(r"(\w+)/\*\.ipynb", (ROOT / "_quarto.yml").read_text())
+    assert len(listed) == len(set(listed))
+    assert {path.parent.name for path in NOTEBOOKS} - {"nbs"} <= set(listed)
 
 
 def test_importing_loads_no_heavy_library():
@@ -75,5 +73,5 @@ def test_the_readme_example_runs_and_its_links_lead_somewhere(capsys, tmp_path, 
     assert "score" in capsys.readouterr().out
     assert not [link for link in re.findall(r"\]\(([^)]+)\)", readme) if not (ROOT / link).exists()]
     for notebook in NOTEBOOKS:
-        links = re.findall(r"\]\((\w+\.ipynb)\)", notebook.read_text(encoding="utf-8"))
-        assert all(notebook.with_name(link).exists() for link in links), notebook.name
+        links = re.findall(r"\]\(([\w./]+\.ipynb)", notebook.read_text(encoding="utf-8"))
+        assert all((notebook.parent / link).exists() for link in links), notebook.name

@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 from winordx.cli import main
-from winordx.experiments.reproduce import EXPERIMENTS
-from winordx.experiments.results import read_table
+from winordx.paper.reproduce import EXPERIMENTS
+from winordx.paper.results import read_table
 
 NBS = Path(__file__).parents[1] / "nbs"
 
@@ -45,8 +45,7 @@ def test_every_experiment_and_its_figures(real_data, tmp_path):
         )
         assert set(quick) <= set(stored), name
 
-    for notebook in NBS.glob("8*.ipynb"):
-        shutil.copy(notebook, tmp_path)
+    shutil.copytree(NBS / "16_figures", tmp_path / "16_figures")
     shutil.copy(NBS.parent / "pyproject.toml", tmp_path)
     command = [Path(sys.executable).with_name("nbdev-test"), ".", "--n-workers", "0"]
     done = subprocess.run(

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_equal
 from zoo import D, series
 
 import winordx as wx
-from winordx import storage
+from winordx.core import storage
 
 FORMATS = Path(__file__).with_name("formats")
 MODELS = ["GRUClassifier", "LSTMClassifier", "ConvClassifier", "TransformerClassifier"]

@@ -2,12 +2,12 @@
 
 from winordx import baselines, datasets, evaluation, models, ordshap
 from winordx.evaluation.comparing import evaluate
-from winordx.explanation import VERSION, Explanation
+from winordx.results.explanation import VERSION, Explanation
 from winordx.ordshap.explainer import OrdShap
 from winordx.ordshap.result import OrderExplanation
-from winordx.predictor import Predictor
-from winordx.report import explain
-from winordx.storage import load
+from winordx.calling.predictor import Predictor
+from winordx.report.report import explain
+from winordx.core.storage import load
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION

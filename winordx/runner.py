@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .borrowing import Snapshot, borrowed, modules_behind, uncompiled
-from .outputs import NotFinite, find_axes, last_operation, read_outputs
-from winordx.predictor import (
+from .calling.borrowing import Snapshot, borrowed, modules_behind, uncompiled
+from .calling.outputs import NotFinite, find_axes, last_operation, read_outputs
+from winordx.calling.predictor import (
     LAYOUTS,
     Predictor,
     entry_point,
@@ -32,7 +32,7 @@ from winordx.predictor import (
     model_device,
     selected,
 )
-from .series import Array, Split, equal_lengths, first_cell, series_where, to_numpy, to_tensor
+from .core.series import Array, Split, equal_lengths, first_cell, series_where, to_numpy, to_tensor
 
 # %% ../nbs/05_runner.ipynb #01951393
 Extras = Mapping[str, Tensor]

@@ -19,14 +19,14 @@ import joblib
 import numpy as np
 import psutil
 
-from .borrowing import modules_behind
-from .checks import Progress, progress_bar, whole
-from .explanation import Result
-from .joining import R, join
-from .predictor import Predictor
+from .calling.borrowing import modules_behind
+from .calling.predictor import Predictor
+from .core.checks import Progress, progress_bar, whole
+from .core.series import Array, Split, check_values, to_numpy
+from .core.storage import FilePath, digest, load, read, write
+from .results.explanation import Result
+from .results.joining import R, join
 from .runner import running
-from .series import Array, Split, check_values, to_numpy
-from .storage import FilePath, digest, load, read, write
 
 # %% ../nbs/09_shards.ipynb #182e205f
 @dataclass(frozen=True)

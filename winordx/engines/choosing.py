@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.series import Array, Split, to_tensor
 from .resume import Resume, ResumeFromOutputs, Stepping, recurrent_layers
 from .rollouts import Causal, Prefix, Rollouts, Windowed, receptive_field
 from .streamed import Streamed
 from ..runner import Extras, Runner, take
-from ..series import Array, Split, to_tensor
 
 # %% ../../nbs/33_choosing.ipynb #784b53dd
 ENGINES = ("resume", "causal", "prefix")

@@ -1,0 +1,5 @@
+"""The `winordx` command."""
+
+from winordx.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,3 @@
+"""Checks, series and files. All of it is private."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""What all explainers share. All of it is private."""
+
+__all__: list[str] = []

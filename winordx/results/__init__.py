@@ -1,0 +1,3 @@
+"""Results and their figures. All of it is private."""
+
+__all__: list[str] = []
