@@ -21,7 +21,7 @@ import psutil
 
 from .calling.borrowing import modules_behind
 from .calling.predictor import Predictor
-from .core.checks import Progress, progress_bar, whole
+from .core.checks import Progress, progress_bar, whole_number
 from .core.series import Array, Split, check_values, to_numpy
 from .core.storage import FilePath, digest, load, read, write
 from .results.explanation import Result
@@ -178,7 +178,7 @@ def _finish(
 
 def spread(task: Task[R], n_jobs: int | None, out: FilePath | None, progress: Progress) -> R:
     "The result of `task`."
-    if n_jobs is not None and whole("n_jobs", n_jobs, None) == 0:
+    if n_jobs is not None and whole_number("n_jobs", n_jobs, None) == 0:
         raise ValueError("n_jobs must be a number of workers, or -1 for all cores; got 0.")
     workers = joblib.effective_n_jobs(n_jobs)
     if out is None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..calling.predictor import Predictor, as_predictor
-from ..core.checks import Progress, progress_bar, whole
+from ..core.checks import Progress, progress_bar, whole_number
 from ..core.series import Array, Series, Split, as_fitted, as_split, check_extras, series_rng
 from ..core.storage import FilePath
 from ..results.explanation import Explanation
@@ -44,7 +44,7 @@ class Baseline:
     def __init__(self, model: Any, **settings: Any) -> None:
         for name, minimum in [("target", None), ("seed", 0), ("samples", 1), ("steps", 1)]:
             if name in settings and not (name == "target" and settings[name] is None):
-                settings[name] = whole(name, settings[name], minimum)
+                settings[name] = whole_number(name, settings[name], minimum)
         self._predictor, self._settings = as_predictor(model), settings
         self._features: tuple[str, ...] | None = None
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from .base import Job
 from .occlusion import OneStep, Variants, only
-from ..calling.outputs import Reading
+from ..calling.outputs import OutputKind
 from ..calling.predictor import model_device
-from ..core.checks import whole
+from ..core.checks import whole_number
 from ..core.series import Array, Split
 from ..models.generators import Forecaster, GRUGenerator
 
@@ -76,7 +76,7 @@ class FIT(OneStep):
         target: int | None = None,  # one class to explain against the rest, instead of all
         seed: int = 0,
     ) -> None:
-        super().__init__(model, samples=samples, epochs=whole("epochs", epochs), target=target, seed=seed)
+        super().__init__(model, samples=samples, epochs=whole_number("epochs", epochs), target=target, seed=seed)
 
     def _fit(self, data: Split) -> None:
         options = {name: self._settings[name] for name in ("epochs", "seed")}
@@ -88,7 +88,7 @@ class FIT(OneStep):
     def _variants(self, x: Tensor, noise: Tensor) -> Variants:
         return self._generator.conditional(x, noise)
 
-    def _measure(self, reading: Reading, previous: Tensor, original: Tensor, changed: Tensor) -> Tensor:
+    def _measure(self, reading: OutputKind, previous: Tensor, original: Tensor, changed: Tensor) -> Tensor:
         target = None if self._settings["target"] is None else reading.check_target(self._settings["target"])
         before, p, q = (reading.log_distributions(raw, target) for raw in (previous, original, changed))
         return (2.5 * (p.exp() * (q - before)).sum((-2, -1)).mean(-1)).tanh()  # the formula above, simplified

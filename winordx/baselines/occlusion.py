@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .base import Baseline, Job
-from ..calling.outputs import Reading
+from ..calling.outputs import OutputKind
 from ..core.series import Array, Split, to_numpy, to_tensor
 from ..engines.choosing import Checked, with_best_engine
 from ..engines.rollouts import Rollouts
@@ -37,7 +37,7 @@ class OneStep(Baseline):
     def _variants(self, x: Tensor, noise: Tensor) -> Variants:
         raise NotImplementedError
 
-    def _measure(self, reading: Reading, previous: Tensor, original: Tensor, changed: Tensor) -> Tensor:
+    def _measure(self, reading: OutputKind, previous: Tensor, original: Tensor, changed: Tensor) -> Tensor:
         "The score, from raw outputs at the step before, at this step, and with each sample: (..., samples, outputs)."
         if (target := self._settings["target"]) is not None:
             target = reading.check_target(target)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from .outputs import OUTPUTS
-from ..core.checks import one_of, whole
+from ..core.checks import one_of, whole_number
 from ..core.series import numeric
 
 # %% ../../nbs/02_calling/01_predictor.ipynb #6e371782
@@ -54,7 +54,7 @@ class Predictor:
         if self.device is not None:
             check_device(self.device)
         if self.context is not None:
-            object.__setattr__(self, "context", whole("context", self.context))
+            object.__setattr__(self, "context", whole_number("context", self.context))
 
     @property
     def _first(self) -> int:

@@ -20,7 +20,7 @@ from fastcore.script import anno_parser
 from .. import __version__, datasets
 from .demo import run_demo
 from .table import explain_table
-from ..core.checks import one_of, whole
+from ..core.checks import one_of, whole_number
 from ..datasets.columns import decimal_mark
 from ..datasets.spreadsheets import read_sheet
 from ..paper import reproduce as experiments
@@ -38,7 +38,7 @@ def demo(
     one_of("--data", data, ("delayed_spike", "spike", "state", "physionet2012"))
     if root and data != "physionet2012":
         raise ValueError(f"--root is for --data physionet2012; {data} is generated, not read.")
-    seed = whole("--seed", seed, 0)
+    seed = whole_number("--seed", seed, 0)
     dataset = datasets.physionet2012(root) if data == "physionet2012" else getattr(datasets, data)(seed=seed)
     Path(out).mkdir(parents=True, exist_ok=True)
     run_demo(dataset, Path(out), seed)

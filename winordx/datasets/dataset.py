@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.checks import positive, whole
-from ..core.series import Array, Series, Split, as_split, numeric, pad, to_numpy
+from ..core.checks import positive, whole_number
+from ..core.series import Array, Series, Split, as_split, numeric, pad_series, to_numpy
 
 # %% ../../nbs/05_datasets/00_dataset.ipynb #cf108fb5
 def deal(data: Split, seed: int) -> Array:
@@ -62,8 +62,8 @@ class Dataset:
 
     def folds(self, k: int = 5, *, seed: int = 0) -> Iterator[tuple[Split, Split]]:
         "`k` pairs of (train, validation) that divide the training part. The test part is in none of them."
-        card = deal(self.train, whole("seed", seed, 0))
-        if whole("k", k, 2) > card.max() + 1:
+        card = deal(self.train, whole_number("seed", seed, 0))
+        if whole_number("k", k, 2) > card.max() + 1:
             raise ValueError(f"k={k} folds need at least {k} training series, but there are {card.max() + 1}.")
         fold = card % k
         return ((self.train[fold != i], self.train[fold == i]) for i in range(k))
@@ -76,7 +76,7 @@ def _along_time(name: str, values: Any, data: Split) -> Array:
     "`values` as an array. A list with one entry for each step of each series is padded to match `data`."
     if not (isinstance(values, list | tuple) and len(values) and np.ndim(values[0])):
         return numeric(name, values)
-    padded, lengths = pad(name, values)
+    padded, lengths = pad_series(name, values)
     if len(lengths) == len(data) and (wrong := np.flatnonzero(lengths < data.lengths)).size:
         s = wrong[0]
         raise ValueError(f"{name}[{s}] has {lengths[s]} steps, but that series has {data.lengths[s]}.")
@@ -113,4 +113,4 @@ def from_arrays(
         if names.shape != (len(data),):
             raise ValueError(f"ids must hold one name for each of the {len(data)} series, got shape {names.shape}.")
         data = replace(data, ids=names.astype(str) if names.dtype == object else names)
-    return Dataset(*hold_out(data, positive("test_fraction", test_fraction, 1), whole("seed", seed, 0)))
+    return Dataset(*hold_out(data, positive("test_fraction", test_fraction, 1), whole_number("seed", seed, 0)))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core.checks import one_of
-from ..core.series import Array, Split, pad
+from ..core.series import Array, Split, pad_series
 from .dataset import Dataset
 from .files import Root
 from .physionet import FEATURES, HOURS, carry_forward, hourly, read_set
@@ -58,7 +58,7 @@ def physionet2012_events(root: Root = None, *, test: str = "b") -> Dataset:
     parts = []
     for ids, rows, died in read_set(root, "a", one_of("test", test, ("b", "c"))):
         tokens, hours = events(hourly(ids, rows))
-        x, lengths = pad("x", tokens)
-        known: dict[str, Any] = {"times": pad("times", hours)[0], "y": died, "lengths": lengths, "ids": ids}
+        x, lengths = pad_series("x", tokens)
+        known: dict[str, Any] = {"times": pad_series("times", hours)[0], "y": died, "lengths": lengths, "ids": ids}
         parts.append(Split(x[..., None], feature_names=("event",), time_unit="event", vocabulary=VOCABULARY, **known))
     return Dataset(*parts, name="physionet2012_events")

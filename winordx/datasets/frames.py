@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.checks import one_of, positive, whole
+from ..core.checks import one_of, positive, whole_number
 from ..core.series import Array, Split, check_names
 from .columns import Column, decimal_mark, first_of, is_text, numbers, times
 from .dataset import Dataset, hold_out
@@ -242,6 +242,6 @@ def from_frame(
     parts = (
         (data, data)
         if test_fraction is None
-        else hold_out(data, positive("test_fraction", test_fraction, 1), whole("seed", seed, 0))
+        else hold_out(data, positive("test_fraction", test_fraction, 1), whole_number("seed", seed, 0))
     )
     return Dataset(*(_filled(part, parts[0], fill, standardise) for part in parts))

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.checks import Progress, progress_bar, whole
+from ..core.checks import Progress, progress_bar, whole_number
 from ..core.series import Array, Split
 from ..core.storage import digest, read, write
 from .dataset import Dataset, hold_out
@@ -207,7 +207,7 @@ def mimic3(
         stays = _read(folder, progress)
         if cache:
             write(path, "mimic3", stays)
-    parts = hold_out(stays, 0.2, whole("seed", seed, 0))
+    parts = hold_out(stays, 0.2, whole_number("seed", seed, 0))
     raws = [carry_forward(part.x) for part in parts]
     filled = (replace(p, x=standardised(raw, raws[0]), raw=raw, measured=~np.isnan(p.x)) for p, raw in zip(parts, raws))
     return Dataset(*filled, name="mimic3")

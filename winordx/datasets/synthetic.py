@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import expit
 
-from ..core.checks import whole
+from ..core.checks import whole_number
 from ..core.series import Array
 from .dataset import Dataset, from_arrays
 
@@ -35,10 +35,10 @@ def delayed_spike(
     seed: int = 0,
 ) -> Dataset:
     "Series whose label turns on `delay` steps after the first spike in feature 0."
-    series, steps = whole("n_series", n_series, 2), whole("n_steps", n_steps, 2)
-    if whole("delay", delay, 0) >= steps:
+    series, steps = whole_number("n_series", n_series, 2), whole_number("n_steps", n_steps, 2)
+    if whole_number("delay", delay, 0) >= steps:
         raise ValueError(f"delay={delay} leaves no label to change in {steps} steps. Use less, or raise n_steps.")
-    rng = np.random.default_rng(whole("seed", seed, 0))
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     x = _background(rng, series, steps)
     counts = rng.poisson(3, (series, 1, 3)) * (rng.random((series, 1, 3)) < 0.3)
     spikes = rng.random(x.shape).argsort(1) < counts
@@ -60,8 +60,8 @@ _MEANS = np.array([[0.1, 1.6, 0.5], [-0.1, -0.4, -1.5]])
 
 def state(*, n_series: int = 1000, n_steps: int = 200, seed: int = 0) -> Dataset:
     "Series from a hidden Markov model, whose label follows one feature or another."
-    series, steps = whole("n_series", n_series, 2), whole("n_steps", n_steps, 2)
-    rng = np.random.default_rng(whole("seed", seed, 0))
+    series, steps = whole_number("n_series", n_series, 2), whole_number("n_steps", n_steps, 2)
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     hidden = np.empty((series, steps), np.int64)
     hidden[:, 0], dwell = rng.random(series) < 0.5, np.zeros(series)
     for t in range(1, steps):

@@ -19,7 +19,7 @@ import torch
 
 from ..baselines.base import Random
 from ..calling.predictor import as_predictor
-from ..core.checks import Progress, one_of, positive, progress_bar, whole
+from ..core.checks import Progress, one_of, positive, progress_bar, whole_number
 from ..core.series import Array, Series, Split, as_split, check_extras
 from ..datasets.dataset import Dataset, final_labels
 from ..datasets.truth import against_truth
@@ -144,7 +144,10 @@ def evaluate(
     strategies = [
         one_of("strategies", one, STRATEGIES) for one in ([strategies] if isinstance(strategies, str) else strategies)
     ]
-    k, fraction = None if k is None else whole("k", k), None if fraction is None else positive("fraction", fraction, 1)
+    k, fraction = (
+        None if k is None else whole_number("k", k),
+        None if fraction is None else positive("fraction", fraction, 1),
+    )
     train, test = (
         (data.train, as_split(data.test, lengths)) if isinstance(data, Dataset) else (None, as_split(data, lengths))
     )

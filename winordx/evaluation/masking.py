@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.checks import one_of, positive, whole
+from ..core.checks import one_of, positive, whole_number
 from ..core.series import Array, Series, Split, as_split, numeric, series_rng
 from ..results.explanation import Explanation
 
@@ -130,9 +130,9 @@ def mask(
     one_of("strategy", strategy, STRATEGIES)
     if (k is None) == (fraction is None):
         raise ValueError("Pass either k=, to select within each series, or fraction=, to select over all of them.")
-    k, share = (None, positive("fraction", fraction, 1)) if k is None else (whole("k", k), 0.0)
+    k, share = (None, positive("fraction", fraction, 1)) if k is None else (whole_number("k", k), 0.0)
     if lengths is None and isinstance(scores, Explanation) and len(scores) == len(x):
         lengths = scores.lengths
-    data, seed = as_split(x, lengths), whole("seed", seed, 0)
+    data, seed = as_split(x, lengths), whole_number("seed", seed, 0)
     cells = cell_scores(scores, data)
     return masked_by(data, cells, ranks(cells, data, seed), strategy, k, share, seed)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.checks import whole
+from ..core.checks import whole_number
 from ..core.series import to_numpy
 from ..core.storage import Saveable
 
@@ -23,7 +23,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     "Seed PyTorch for the length of a block, then put its random state back."
     gpus = [device] if device is not None and device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(whole("seed", seed, 0))
+        torch.default_generator.manual_seed(whole_number("seed", seed, 0))
         for gpu in gpus:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
@@ -38,7 +38,7 @@ class Classifier(nn.Module, Saveable):
     def __init__(self, n_classes: int, **sizes: float) -> None:
         super().__init__()
         self._arguments = {"n_classes": n_classes, **sizes}
-        self.n_classes = whole("n_classes", n_classes, 2)
+        self.n_classes = whole_number("n_classes", n_classes, 2)
         self._outputs = 1 if n_classes == 2 else n_classes
 
     def _content(self) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class _Recurrent(_PerStep):
         seed: int = 0,
     ) -> None:
         super().__init__(n_classes, n_features=n_features, hidden=hidden, layers=layers, dropout=dropout)
-        sizes = whole("n_features", n_features), whole("hidden", hidden), whole("layers", layers)
+        sizes = whole_number("n_features", n_features), whole_number("hidden", hidden), whole_number("layers", layers)
         with seeded(seed):
             self.rnn = self._layer(*sizes, batch_first=True)
             self._add_head(hidden, dropout)
@@ -127,13 +127,15 @@ class ConvClassifier(_PerStep):
         seed: int = 0,
     ) -> None:
         super().__init__(n_classes, n_features=n_features, hidden=hidden, layers=layers, kernel=kernel, dropout=dropout)
-        widths = [whole("n_features", n_features)] + [whole("hidden", hidden)] * whole("layers", layers)
+        widths = [whole_number("n_features", n_features)] + [whole_number("hidden", hidden)] * whole_number(
+            "layers", layers
+        )
         self.convolutions = nn.Sequential()
         with seeded(seed):
             for i, width in enumerate(widths[:-1]):
                 if i:
                     self.convolutions.append(nn.ReLU())
-                self.convolutions.append(nn.ConstantPad1d((whole("kernel", kernel) - 1, 0), 0.0))
+                self.convolutions.append(nn.ConstantPad1d((whole_number("kernel", kernel) - 1, 0), 0.0))
                 self.convolutions.append(nn.Conv1d(width, hidden, kernel))
             self._add_head(hidden, dropout)
 

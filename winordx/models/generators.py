@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ..calling.predictor import check_device
-from ..core.checks import Progress, positive, whole
+from ..core.checks import Progress, positive, whole_number
 from ..core.series import Array, Series, Split, as_split, last_observed, to_numpy, to_tensor
 from ..core.storage import Saveable
 from ..datasets.dataset import hold_out
@@ -181,8 +181,12 @@ class GRUGenerator(_Fitted):
         seed: int = 0,
         progress: Progress = "auto",
     ) -> None:
-        self.horizon, self.hidden = whole("horizon", horizon), whole("hidden", hidden)
-        self.epochs, self.lr, self.seed = whole("epochs", epochs), positive("lr", lr), whole("seed", seed, 0)
+        self.horizon, self.hidden = whole_number("horizon", horizon), whole_number("hidden", hidden)
+        self.epochs, self.lr, self.seed = (
+            whole_number("epochs", epochs),
+            positive("lr", lr),
+            whole_number("seed", seed, 0),
+        )
         self.device, self.progress = check_device(device), progress
 
     def _content(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from ..calling.borrowing import borrowed
 from ..calling.predictor import check_device, has_embedding
-from ..core.checks import Progress, positive, progress_bar, whole
+from ..core.checks import Progress, positive, progress_bar, whole_number
 from ..core.series import Split, as_split, series_where, to_tensor
 from ..datasets.dataset import hold_out
 from .classifiers import seeded
@@ -163,7 +163,7 @@ def fit(
     "Train a classifier in place, keep its best epoch, and return the losses of each epoch."
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    train, seed = _labelled("train", train), whole("seed", seed, 0)
+    train, seed = _labelled("train", train), whole_number("seed", seed, 0)
     train, valid = hold_out(train, 0.2, seed) if valid is None else (train, _labelled("valid", valid))
     if device is not None:
         model.to(check_device(device))
@@ -175,9 +175,9 @@ def fit(
             train,
             valid,
             optimizer,
-            epochs=whole("epochs", epochs),
-            patience=whole("patience", patience),
-            batch_size=whole("batch_size", batch_size),
+            epochs=whole_number("epochs", epochs),
+            patience=whole_number("patience", patience),
+            batch_size=whole_number("batch_size", batch_size),
             progress=progress,
             label="Training the model",
         )

@@ -9,7 +9,7 @@ __all__ = ['TransformerClassifier']
 import torch
 from torch import Tensor, nn
 
-from ..core.checks import whole
+from ..core.checks import whole_number
 from .classifiers import Classifier, seeded
 
 # %% ../../nbs/06_models/03_transformer.ipynb #a4c3abdd
@@ -30,14 +30,14 @@ class TransformerClassifier(Classifier):
         seed: int = 0,
     ) -> None:
         super().__init__(n_classes, n_tokens=n_tokens, hidden=hidden, layers=layers, heads=heads, dropout=dropout)
-        if whole("hidden", hidden) % (2 * whole("heads", heads)):
+        if whole_number("hidden", hidden) % (2 * whole_number("heads", heads)):
             raise ValueError(f"hidden={hidden} must be a multiple of twice heads={heads}.")
         self.dropout = dropout
         with seeded(seed):
-            self.embedding = nn.Embedding(whole("n_tokens", n_tokens), hidden)
+            self.embedding = nn.Embedding(whole_number("n_tokens", n_tokens), hidden)
             self.layers = nn.ModuleList(
                 nn.TransformerEncoderLayer(hidden, heads, 2 * hidden, dropout, batch_first=True, norm_first=True)
-                for _ in range(whole("layers", layers))
+                for _ in range(whole_number("layers", layers))
             )
             self.head = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, self._outputs))
 

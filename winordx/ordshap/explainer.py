@@ -17,7 +17,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from ..calling.predictor import Predictor, as_predictor, has_embedding
-from ..core.checks import Progress, progress_bar, whole
+from ..core.checks import Progress, progress_bar, whole_number
 from ..core.series import Array, Series, Split, as_fitted, as_split, check_extras, numeric, series_rng
 from ..core.storage import FilePath
 from ..models.generators import moments
@@ -122,7 +122,7 @@ class OrdShap:
         seed: int = 0,
     ) -> None:
         self._predictor, self._solver = as_predictor(model), Solver(method, budget, tol, permutations, seed)
-        self._target = None if target is None else whole("target", target, None)
+        self._target = None if target is None else whole_number("target", target, None)
         self._baseline = (
             baseline if baseline is None or isinstance(baseline, Split) else numeric("baseline", baseline).copy()
         )
@@ -168,7 +168,7 @@ class OrdShap:
         "The value and position importance of every player in `x`."
         x, flat = _with_feature_axis(x)
         data = as_fitted(as_split(x, lengths, feature_names, scan=False), self._features)
-        tokens, block = self._takes_tokens(data, flat), whole("block", block)
+        tokens, block = self._takes_tokens(data, flat), whole_number("block", block)
         if not isinstance(per_feature, bool):
             raise TypeError(f"per_feature must be True or False, got {per_feature!r}.")
         if times is not None and block > 1:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from ..core.checks import whole
+from ..core.checks import whole_number
 from ..core.series import Array, numeric
 
 # %% ../../nbs/09_ordshap/00_games.ipynb #f95ceb69
@@ -31,7 +31,7 @@ class Game:
     ) -> None:
         if not callable(function):
             raise TypeError(f"function must be callable as function(present, place), got {function!r}.")
-        self._function, self.players, self.absent_matter = function, whole("players", players), absent_matter
+        self._function, self.players, self.absent_matter = function, whole_number("players", players), absent_matter
         given = np.arange(players) if units is None else numeric("units", units)
         if given.shape != (players,):
             raise ValueError(f"units must hold one number for each of the {players} players, got shape {given.shape}.")

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from ..core.checks import one_of, position, whole
-from ..core.series import Array, Split, pad
+from ..core.checks import one_of, position, whole_number
+from ..core.series import Array, Split, pad_series
 from . import drawing
 from .games import Estimate
 from .removal import Players
@@ -85,7 +85,7 @@ class OrderExplanation(Result):
     ) -> pd.DataFrame:
         "The `k` players of each series with the largest importance, of either sign."
         rows = range(len(self)) if series is None else [self._index(series)]
-        by, k = one_of("by", by, ("value", "position")), whole("k", k)
+        by, k = one_of("by", by, ("value", "position")), whole_number("k", k)
         return pd.concat(
             [self._table(s).sort_values(by, key=abs, ascending=False, kind="stable")[:k] for s in rows],
             ignore_index=True,
@@ -118,7 +118,7 @@ class OrderExplanation(Result):
         "The players whose line strays furthest from 0, in their actual order."
         table = self._table(s)
         reach = table["value"].abs() + table["position"].abs() * table["place"].max() / 2
-        return table.loc[reach.nlargest(whole("players", count)).index].sort_index()
+        return table.loc[reach.nlargest(whole_number("players", count)).index].sort_index()
 
     def _gamma(self, s: int, table: pd.DataFrame) -> Array:
         if self.gamma is None or np.isnan(self.gamma[s]).any():
@@ -184,8 +184,8 @@ def gather(
     meta: Mapping[str, Any],
 ) -> OrderExplanation:
     "The result for `data`."
-    scores = {name: pad(name, [getattr(one, name) for one in estimates])[0] for name in _SCORES}
-    places = pad("places", [one.units + 1 for one in players])[0] - 1
+    scores = {name: pad_series(name, [getattr(one, name) for one in estimates])[0] for name in _SCORES}
+    places = pad_series("places", [one.units + 1 for one in players])[0] - 1
     gamma = None
     if any(one.gamma is not None for one in estimates):
         gamma = np.zeros((*places.shape, places.max() + 1))
@@ -202,7 +202,7 @@ def gather(
         base=np.array([one.empty for one in estimates]),
         target=np.array(targets),
         calls=np.array(calls),
-        _cells=pad("cells", [one.cells + 1 for one in players])[0] - 1,
+        _cells=pad_series("cells", [one.cells + 1 for one in players])[0] - 1,
         _places=places,
         _labels=np.array([[*row, *[""] * (places.shape[1] - len(row))] for row in labels]),
     )

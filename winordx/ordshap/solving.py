@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.checks import one_of, positive, whole
+from ..core.checks import one_of, positive, whole_number
 from .exact import exact_calls, solve_exactly
 from .games import Estimate, Game, Play
 from .regression import CorrectedLeastSquares, LeastSquares
@@ -40,8 +40,8 @@ class Solver:
 
     def __post_init__(self) -> None:
         one_of("method", self.method, ("auto", "exact", "mc", "ls"))
-        whole("seed", self.seed, 0)
-        for name, check in [("budget", whole), ("tol", positive), ("permutations", whole)]:
+        whole_number("seed", self.seed, 0)
+        for name, check in [("budget", whole_number), ("tol", positive), ("permutations", whole_number)]:
             if getattr(self, name) is not None:
                 check(name, getattr(self, name))
         if self.permutations is not None and self.method in ("exact", "mc"):

@@ -24,7 +24,7 @@ import pandas as pd
 import pooch
 import torch
 
-from ..core.checks import one_of, positive, progress_bar, whole
+from ..core.checks import one_of, positive, progress_bar, whole_number
 from . import bench, beyond_tables, estimators, memory, tokens, winit_tables
 from .folds import SYNTHETIC
 from .results import read_table, write_table
@@ -190,7 +190,7 @@ def reproduce(
     deadline = math.inf if minutes is None else time.time() + 60 * positive("minutes", minutes)
     cache = Path(cache or pooch.os_cache("winordx") / "stages").expanduser().resolve()
     run = Run(PROFILES[profile], cache, one_of("icu", icu, ("physionet2012", "mimic3")), root, device, deadline)
-    jobs = whole("jobs", jobs) if jobs is not None else min(8, joblib.cpu_count()) if device == "cpu" else 1
+    jobs = whole_number("jobs", jobs) if jobs is not None else min(8, joblib.cpu_count()) if device == "cpu" else 1
     if fresh:
         shutil.rmtree(cache / profile, ignore_errors=True)
     pieces, unfinished = {name: EXPERIMENTS[name].pieces(run) for name in names}, dict[str, Exception]()

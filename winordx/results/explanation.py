@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import numpy as np
 import pandas as pd
 
-from ..core.checks import position, whole
+from ..core.checks import position, whole_number
 from ..core.series import Array, Split
 from ..core.storage import FilePath, Saveable, replacing
 from .plots import BLUE, GREY, RED, canvas, heat_map, plain
@@ -191,7 +191,7 @@ class Explanation(Result):
         series: int | None = None,  # only this series, by its place in the input
     ) -> pd.DataFrame:
         "The `k` highest-scoring cells of each series, best first."
-        k, steps = whole("k", k), self._scored().sum(1)
+        k, steps = whole_number("k", k), self._scored().sum(1)
         rows = range(len(self)) if series is None else [self._index(series)]
         best = [np.argsort(-self.values[s, : steps[s]], axis=None, kind="stable")[:k] for s in rows]
         t, f = np.divmod(np.concatenate(best), self.values.shape[2])
@@ -209,7 +209,7 @@ class Explanation(Result):
         if signed and self.signed is None:
             raise ValueError("This explanation has no signed scores. They come from WinIT.")
         s = self._index(series)
-        return _plot_series(self, s, whole("features", features), signed, [e for e in episodes if e.series == s])
+        return _plot_series(self, s, whole_number("features", features), signed, [e for e in episodes if e.series == s])
 
     def plot_lags(
         self,
@@ -241,7 +241,7 @@ class Explanation(Result):
         "The whole cohort: which features matter, and when."
         counts, totals = self._scored().sum(0), self.values.sum(0, dtype=np.float64)
         overall = totals.sum(0) / counts.sum()
-        best = np.argsort(-overall, kind="stable")[: whole("features", features)]
+        best = np.argsort(-overall, kind="stable")[: whole_number("features", features)]
         figure, (bars, ax) = canvas(9, 1.6 + 0.25 * len(best), 1, 2, sharey=True, width_ratios=[1, 3])
         bars.barh(range(len(best)), overall[best], color=BLUE)
         bars.set_xlabel("mean score")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from ..calling.outputs import Reading
+from ..calling.outputs import OutputKind
 
 # %% ../../nbs/08_winit/00_definition.ipynb #9e461c45
 DISTANCES = ("pd", "kl", "js")
@@ -24,7 +24,7 @@ def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 def distance(
     kind: str,  # one of `DISTANCES`
-    reading: Reading,
+    reading: OutputKind,
     original: Tensor,  # raw outputs, (..., outputs)
     changed: Tensor,  # raw outputs, (samples, ..., outputs)
     target: int | None = None,
@@ -43,7 +43,7 @@ def distance(
     return (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2
 
 
-def absolute_change(reading: Reading, before: Tensor, after: Tensor) -> Tensor:
+def absolute_change(reading: OutputKind, before: Tensor, after: Tensor) -> Tensor:
     "How far predictions moved: the L1 norm, in which probability that moves between classes counts once."
     return (before - after).abs().sum(-1) / (1 + reading.exclusive)
 

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..calling.predictor import as_predictor, model_device
-from ..core.checks import Progress, one_of, whole
+from ..core.checks import Progress, one_of, whole_number
 from ..core.series import Array, Series, Split, as_fitted, as_split, check_extras
 from ..core.storage import FilePath
 from ..engines.choosing import ENGINES
@@ -55,7 +55,7 @@ def _resolve_groups(groups: Groups, names: tuple[str, ...]) -> dict[str, tuple[i
 
 def _resolve_at(at: int, data: Split, first: int) -> Array:
     "The explained step of each series."
-    steps = np.broadcast_to(data.lengths + at if whole("at", at, None) < 0 else at, len(data))
+    steps = np.broadcast_to(data.lengths + at if whole_number("at", at, None) < 0 else at, len(data))
     if (outside := np.flatnonzero((steps < 0) | (steps >= data.lengths))).size:
         s = outside[0]
         raise ValueError(f"at={at} is outside series {s}, which has {data.lengths[s]} steps. at=-1 is each one's last.")
@@ -86,13 +86,13 @@ class WinIT:
             raise TypeError(f"compile must be True or False, got {compile!r}.")
         self._predictor = as_predictor(model)
         self._settings: dict[str, Any] = {
-            "window": one_of("window", window, ["auto"]) if isinstance(window, str) else whole("window", window),
-            "samples": None if samples is None else whole("samples", samples),
+            "window": one_of("window", window, ["auto"]) if isinstance(window, str) else whole_number("window", window),
+            "samples": None if samples is None else whole_number("samples", samples),
             "distance": one_of("distance", distance, DISTANCES),
             "aggregate": one_of("aggregate", aggregate, AGGREGATES),
-            "target": None if target is None else whole("target", target, None),
+            "target": None if target is None else whole_number("target", target, None),
             "compile": compile,
-            "seed": whole("seed", seed, 0),
+            "seed": whole_number("seed", seed, 0),
         }
         self._engine, self._groups = one_of("engine", engine, ("auto", *ENGINES)), deepcopy(groups)
         if isinstance(generator, str):
@@ -198,7 +198,7 @@ class WinIT:
         as_fitted(exp.data, self._features)
         method = replace(self._method(exp.feature_names, exp.meta["window"]), target=exp.meta["target"])
         rows = list(range(len(exp))) if series is None else [exp._index(series)]
-        return find_episodes(method, self._predictor, exp, check_extras(extras, len(exp)), rows, whole("k", k))
+        return find_episodes(method, self._predictor, exp, check_extras(extras, len(exp)), rows, whole_number("k", k))
 
     def monitor(
         self,

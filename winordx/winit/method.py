@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calling.outputs import Reading
+from ..calling.outputs import OutputKind
 from ..calling.predictor import Predictor
 from ..core.checks import Progress, progress_bar
 from ..core.series import Array, Split, to_numpy
@@ -46,7 +46,7 @@ class Method:
             else np.eye(features, dtype=bool)
         )
 
-    def checked_target(self, reading: Reading) -> int | None:
+    def checked_target(self, reading: OutputKind) -> int | None:
         "The target as an index from 0, once the settings are known to suit the model's outputs."
         if reading.output == "values" and self.distance != "pd":
             raise ValueError(f"distance={self.distance!r} needs probabilities, but the outputs are values. Use 'pd'.")
