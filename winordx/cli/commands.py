@@ -23,9 +23,6 @@ from .table import explain_table
 from ..core.checks import one_of, whole_number
 from ..datasets.columns import decimal_mark
 from ..datasets.spreadsheets import read_sheet
-from ..paper import reproduce as experiments
-from ..paper.bench import captum_speed, causal_speed, winit_speed
-from ..paper.results import hardware
 
 # %% ../../nbs/15_cli/02_commands.ipynb #e47acc95
 def demo(
@@ -48,6 +45,9 @@ def bench(
     quick: bool = False,  # time the literal algorithm on one feature and multiply, which saves most of the wait
 ) -> None:
     "Time WinIT against the literal algorithm and the matrix-product floor."
+    from winordx.paper.bench import captum_speed, causal_speed, winit_speed
+    from winordx.paper.results import hardware
+
     print(f"GRU of 200 units, window 10, 3 samples, 32 series. CPU: {hardware()}.")
     runs: dict[str, Callable[[], Any]] = {
         "The resume engine": partial(winit_speed, quick=quick, progress=True),
@@ -125,6 +125,8 @@ def reproduce(
     fresh: bool = False,  # forget finished stages first, as after a change to the code
 ) -> None:
     "Recompute the tables behind the papers' figures."
+    from winordx.paper import reproduce as experiments
+
     options: dict[str, Any] = {
         "root": root or None,
         "cache": cache or None,

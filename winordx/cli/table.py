@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.metrics import roc_auc_score
 
 import winordx as wx
 from ..core.series import Array, Split
@@ -36,6 +35,8 @@ def _as_classes(data: wx.datasets.Dataset) -> tuple[Split, Split]:
 
 def _held_out(model: torch.nn.Module, test: Split) -> tuple[str, Array]:
     "The model's score in words, and each series' highest probability of a class other than the first."
+    from sklearn.metrics import roc_auc_score
+
     with torch.no_grad():
         logits = torch.cat([model(batch) for batch in torch.tensor(test.x).float().split(64)])
     p = (logits if logits.shape[2] > 1 else torch.cat([0 * logits, logits], 2)).softmax(2).numpy()

@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike
 
 from ..calling.predictor import Predictor, as_predictor, has_embedding
 from ..core.checks import Progress, progress_bar, whole_number
+from ..core.preprocessing import moments
 from ..core.series import Array, Series, Split, as_fitted, as_split, check_extras, numeric, series_rng
 from ..core.storage import FilePath
-from ..models.generators import moments
 from .games import Estimate
 from .removal import Players, check_reference, check_times, choose_target, model_game, share_out
 from .result import OrderExplanation, gather

@@ -16,7 +16,7 @@ import numpy as np
 from .. import baselines, datasets, models
 from ..baselines.fit import JointGenerator
 from ..core.series import Array, Split
-from ..datasets.dataset import deal
+from ..datasets.dataset import stratified_ranks
 from ..models.classifiers import Classifier
 from .stages import Profile, Run, stage
 from ..results.explanation import Explanation
@@ -55,7 +55,7 @@ def sample(run: Run, name: str, fold: int, count: int | None) -> Split:
     test = dataset(run, name).test
     if count is None or count >= len(test):
         return test
-    order = np.argsort(deal(test, seed=0), kind="stable")
+    order = np.argsort(stratified_ranks(test, seed=0), kind="stable")
     return test[order[(np.arange(count) * len(test) // count + fold) % len(test)]]
 
 # %% ../../nbs/14_paper/06_folds.ipynb #6f835b6a

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import precision_recall_curve, roc_auc_score
 
-from ..cli.demo import predicted_risk, rising_risk
 from ..core.series import Array
 from ..evaluation.comparing import evaluate
 from ..evaluation.masking import mask
+from ..models.risk import predicted_risk, rising_risk
 from .bench import seconds
 from .folds import METHODS, dataset, generator, sample, scores, trained, winit, winit_result
 from .stages import Run, stage
