@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from winordx.cli import main
-from winordx.paper.reproduce import EXPERIMENTS
+from winordx.paper.registry import EXPERIMENTS
 from winordx.paper.results import read_table
 
 NBS = Path(__file__).parents[1] / "nbs"
