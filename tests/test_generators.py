@@ -56,5 +56,7 @@ def test_forecasts_are_the_same_in_any_units(make):
     x = with_age()
     units = np.array([1e-12, 1e12, 1], np.float32)
     noise = torch.randn(len(x), 10, 2, 3, D)
-    plain, rescaled = (make().fit(data).forecast(torch.tensor(data), torch.arange(10), 3, noise) for data in (x, x * units))
+    plain, rescaled = (
+        make().fit(data).forecast(torch.tensor(data), torch.arange(10), 3, noise) for data in (x, x * units)
+    )
     assert_allclose(rescaled.numpy() / units, plain, atol=1e-4)
