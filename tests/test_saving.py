@@ -26,7 +26,7 @@ def ward():
 
 
 def things():
-    """One of each kind. The files in formats/1 were made from these."""
+    """One of each kind. The files in formats/ were made from these."""
     model, data = wx.models.GRUClassifier(D, hidden=4), ward()
     made = {
         "winit": wx.WinIT(model, window=2, generator="carry", groups={"g": [0, 2], "h": [1]}).attribute(data),

@@ -8,7 +8,7 @@ __all__ = ['OrderExplanation', 'gather']
 # %% ../../nbs/09_ordshap/07_result.ipynb #16f44f74
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from ..core.series import Array, Split, pad_series
 from . import drawing
 from .games import Estimate
 from .removal import Players
-from ..results.explanation import Result, when
+from ..results.result import Result, by_series, when
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,32 +27,33 @@ if TYPE_CHECKING:
 _SCORES = ("value", "position", "value_se", "position_se")
 
 
+def _unknown_gamma(order: "OrderExplanation") -> Array:
+    places = order._places.max(1)[:, None, None]
+    return np.where((order._places >= 0)[..., None] & (np.arange(places.max() + 1) <= places), np.nan, 0)
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class OrderExplanation(Result):
     "What each player added to a prediction by its value, and by its place in the order."
 
     _kind = "OrderExplanation"
 
-    value: Array  # (series, player)
-    position: Array  # (series, player): how much more the player adds for each place later
-    value_se: Array  # standard errors, 0 when exact; 1.96 of them either way is a 95% interval
-    position_se: Array
-    gamma: Array | None  # (series, player, place). Regression gives none: NaN for such a series, None if all are
-    order_effect: Array  # (series,): the prediction, less its mean over all orders
-    order_effect_se: Array
-    predictions: Array  # (series,): the explained output
-    base: Array  # (series,): that output with every player removed
-    target: Array  # (series,): which output it is
-    calls: Array  # (series,): rows given to the model
-    _cells: Array  # (series, time, feature or 1): the player of each cell, or -1
-    _places: Array  # (series, player): its actual place, or -1
-    _labels: Array  # (series, player)
+    value: Array = by_series()  # (series, player)
+    position: Array = by_series()  # (series, player): how much more the player adds for each place later
+    value_se: Array = by_series()  # standard errors, 0 when exact; 1.96 of them either way is a 95% interval
+    position_se: Array = by_series()
+    gamma: Array | None = by_series(absent=_unknown_gamma)  # (series, player, place); NaN or None after regression
+    order_effect: Array = by_series()  # (series,): the prediction, less its mean over all orders
+    order_effect_se: Array = by_series()
+    predictions: Array = by_series()  # (series,): the explained output
+    base: Array = by_series()  # (series,): that output with every player removed
+    target: Array = by_series()  # (series,): which output it is
+    calls: Array = by_series()  # (series,): rows given to the model
+    _cells: Array = by_series(padding=-1)  # (series, time, feature or 1): the player of each cell, or -1
+    _places: Array = by_series(padding=-1)  # (series, player): its actual place, or -1
+    _labels: Array = by_series()  # (series, player)
 
-    _padding: ClassVar[dict[str, int]] = {"_cells": -1, "_places": -1}
-
-    def _in_place_of(self, name: str) -> Array:
-        places = self._places.max(1)[:, None, None]
-        return np.where((self._places >= 0)[..., None] & (np.arange(places.max() + 1) <= places), np.nan, 0)
+    _listed_meta = ("estimator",)
 
     def _players_of(self, s: int) -> pd.DataFrame:
         cells, count = self._cells[s, : self.lengths[s]], int((self._places[s] >= 0).sum())

@@ -12,22 +12,45 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from ..core.checks import ceil_div
 from ..core.series import Array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
 
-# %% ../../nbs/03_results/00_plots.ipynb #ed96fabc
-BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#777777"
+# %% ../../nbs/03_results/00_plots.ipynb #7a697c19
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+PINK = "#CC79A7"
+SKY = "#56B4E9"
+RED = "#D55E00"
+GREY = "#777777"
 DIVERGING = "RdBu_r"
+
 METHOD_COLOURS = {
-    **{"WinIT": BLUE, "OrdShap": RED, "KernelSHAP": SKY, "LIME": PINK, "Random": GREY},
-    **{"IG": GREEN, "DeepLIFT": "#117733", "GradientSHAP": "#88CCAA"},
-    **{"FO": "#DDCC77", "AFO": ORANGE, "FIT": "#882255", "Dynamask": "#332288"},
+    "WinIT": BLUE,
+    "OrdShap": RED,
+    "Contributions": "#AA4499",
+    "KernelSHAP": SKY,
+    "LIME": PINK,
+    "IG": GREEN,
+    "DeepLIFT": "#117733",
+    "GradientSHAP": "#88CCAA",
+    "TIMING": "#999933",
+    "FO": "#DDCC77",
+    "AFO": ORANGE,
+    "FIT": "#882255",
+    "Dynamask": "#332288",
+    "Deviation": "#BBBBBB",
+    "Jump": "#999999",
+    "WeightedJump": "#444444",
+    "Random": GREY,
 }
 
-
+# %% ../../nbs/03_results/00_plots.ipynb #135f521e
 def plain(text: object) -> str:
     "`text`, safe from being read as a formula by matplotlib."
     return str(text).replace("$", r"\$")
@@ -38,33 +61,36 @@ def _close_when_shown(figure: "Figure", **_: Any) -> dict[str, Any]:
 
     if "inline" in plt.get_backend():
         plt.close(figure)
-    return {}
+    return {}  # no format of our own: IPython goes on to draw it as usual
 
 
 def canvas(width: float, height: float, rows: int = 1, columns: int = 1, **options: Any) -> "tuple[Figure, Any]":
     "A figure of this size in inches, and its axes, as `plt.subplots` gives them."
     import matplotlib.pyplot as plt
 
-    with plt.rc_context({"axes.spines.top": False, "axes.spines.right": False}):
-        figure, axes = plt.subplots(rows, columns, figsize=(width, height), layout="constrained", **options)
+    figure, axes = plt.subplots(rows, columns, figsize=(width, height), layout="constrained", **options)
+    for ax in figure.axes:
+        ax.spines[["top", "right"]].set_visible(False)
     cast(Any, figure)._repr_mimebundle_ = partial(_close_when_shown, figure)
     return figure, axes
 
 # %% ../../nbs/03_results/00_plots.ipynb #84a30fc1
 def heat_map(
     ax: "Axes",
-    scores: Array,  # (rows, columns)
+    scores: Array,  # (rows, columns); NaN is left blank
     rows: Sequence[object] | None,  # a name for each row, or None to number them
-    label: str,  # of the colour bar
+    label: str | None,  # of the colour bar, or None for no bar
     limit: float | None = None,  # the end of the colour scale; by default the largest score
-) -> None:
+) -> "AxesImage":
     "Draw `scores` on a colour scale centred on zero."
-    limit = limit or float(np.abs(scores).max()) or 1.0
+    limit = limit or float(np.abs(np.nan_to_num(scores)).max()) or 1.0
     image = ax.imshow(scores, aspect="auto", cmap=DIVERGING, vmin=-limit, vmax=limit, interpolation="nearest")
     if rows is not None:
-        every = -(-len(rows) // 60)
-        names = [plain(name) for name in rows[::every]]
-        ax.set_yticks(range(0, len(rows), every), names, fontsize=10 if len(rows) <= 12 else 8)
+        stride = ceil_div(len(rows), 60)
+        names = [plain(name) for name in rows[::stride]]
+        ax.set_yticks(range(0, len(rows), stride), names, fontsize=10 if len(rows) <= 12 else 8)
     ax.locator_params(axis="x" if rows is not None else "both", integer=True, min_n_ticks=1)
     ax.spines[:].set_visible(True)
-    ax.figure.colorbar(image, cax=ax.inset_axes((1.015, 0, 0.02, 1)), label=label)
+    if label is not None:
+        ax.figure.colorbar(image, cax=ax.inset_axes((1.015, 0, 0.02, 1)), label=label)
+    return image
