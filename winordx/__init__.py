@@ -6,9 +6,10 @@ from winordx.results.explanation import VERSION, Explanation
 from winordx.ordshap.explainer import OrdShap
 from winordx.ordshap.result import OrderExplanation
 from winordx.calling.predictor import Predictor
+from winordx.core.inputs import PerStep
 from winordx.report.report import explain
 from winordx.core.storage import load
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION
-__all__ = ["Explanation", "OrdShap", "OrderExplanation", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "explain", "load", "models", "ordshap"]
+__all__ = ["Explanation", "OrdShap", "OrderExplanation", "PerStep", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "explain", "load", "models", "ordshap"]

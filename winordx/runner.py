@@ -19,16 +19,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .calling.borrowing import Snapshot, borrowed, modules_behind, uncompiled
-from .calling.outputs import NotFinite, find_axes, last_operation, read_outputs
+from .calling.axes import Axes, series_axis, time_axis
+from .calling.borrowing import Snapshot, borrowed, modules_behind
+from .calling.copying import uncompiled
+from .calling.guessing import last_operation, read_outputs
+from .calling.outputs import NotFinite
 from winordx.calling.predictor import (
     LAYOUTS,
     Predictor,
     entry_point,
+    first_is_a_guess,
+    first_predicted_step,
     first_weight,
     has_embedding,
     is_several,
-    is_state,
     model_device,
     selected,
 )
@@ -62,7 +66,7 @@ class Runner:
         self.on_rows: Callable[[int], object] = int  # told of each call, for a progress bar
         self.names_lengths = _names_lengths(getattr(model, "forward", self.call))
         self.context = predictor.context
-        self.first = predictor._first
+        self.first = first_predicted_step(predictor)
         self.passed_over = self.one_row = False  # `one_row`: whether it takes all cells of a series side by side
         self.state: Snapshot | None = Snapshot(modules_behind(model))  # dropped if the model proves not to change
 
@@ -102,7 +106,7 @@ class Runner:
             given, keywords = to_numpy(given), {key: to_numpy(value) for key, value in keywords.items()}
         result = self.call(given, **keywords)
         if self.predictor.select is None and is_several(result) and not hasattr(result, "logits"):
-            self.passed_over |= not is_state(result[1:], len(x))
+            self.passed_over |= first_is_a_guess(result, len(x))
         output = selected(result, self.predictor.select)
         return output.to(self.device, None if output.is_floating_point() else torch.float64)
 
@@ -194,7 +198,11 @@ class Runner:
         if self.inputs == "torch":
             with suppress(Exception), torch.enable_grad():  # only a clue: the model need not be differentiable
                 operation = last_operation(self._raw(x[:2].clone().requires_grad_(x.is_floating_point()), pair))
-        self.axes = find_axes(tuple(first.shape), tuple(three.shape), other, steps, self.predictor.per_step)
+        series = series_axis(tuple(first.shape), tuple(three.shape))
+        if series is None:
+            raise ValueError("No axis has one entry for each series: pass Predictor(model, layout='tbf').")
+        time = time_axis(tuple(first.shape), other, series, steps, self.predictor.per_step)
+        self.axes = Axes(tuple(first.shape), series, time)
         self.per_step = self.axes.time is not None and not self.context
         if self.passed_over:
             warnings.warn(
