@@ -177,8 +177,8 @@ def _stated_output(caller: Caller, output: Tensor) -> str:
     if returns_labels(model):
         read_as = "quantities, as output='values' says" if stated == "values" else "probabilities of 0 and 1"
         warnings.warn(
-            f"The model returns only labels, which are read as {read_as}. A change that does not flip the label scores 0. "
-            "Explain its predict_proba, or its decision_function with Predictor(..., output='logits').",
+            f"The model returns only labels, which are read as {read_as}. A change that does not flip the label "
+            "scores 0. Explain its predict_proba, or its decision_function with Predictor(..., output='logits').",
             stacklevel=2,
         )
         return "probs" if stated == "auto" else stated

@@ -9,8 +9,7 @@ __all__ = ['load']
 from pathlib import Path
 from typing import Any
 
-from ..core.storage import FilePath
-from ..core.storage import load as load_file
+from ..core.storage import FilePath, load_file
 from .shards import load_shards
 
 # %% ../../nbs/04_explainer/03_loading.ipynb #65979161

@@ -16,11 +16,10 @@ import numpy as np
 from ..calling.borrowing import modules_behind
 from ..core.checks import ceil_div
 from ..core.series import Array, to_numpy
-from ..core.storage import FilePath, digest, read, write
-from ..core.storage import load as load_file
+from ..core.storage import FilePath, digest, load_file, read, write
 from .work import Work
-from ..results.explanation import Result
 from ..results.joining import join
+from ..results.result import Result
 
 # %% ../../nbs/04_explainer/01_shards.ipynb #37e3ed90
 _INDEX = "shards.wx"
