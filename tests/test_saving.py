@@ -1,6 +1,9 @@
 """What is saved comes back whole, also from the files of every released format."""
 
+import json
+import os
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ from zoo import D, series
 
 import winordx as wx
 from winordx.core import storage
+from winordx.core.series import as_split
 
 FORMATS = Path(__file__).with_name("formats")
 MODELS = ["GRUClassifier", "LSTMClassifier", "ConvClassifier", "TransformerClassifier"]
@@ -129,3 +133,59 @@ def test_text_in_a_csv_is_never_a_formula(tmp_path):
     winit, order = (pd.read_csv(tmp_path / f"{name}.csv") for name in ("winit-at", "ordshap"))
     assert set(winit["feature"]) == {"'+dose", "pulse", "'@x"} and set(order["id"]) == {"'=cmd()", "é"}
     assert_allclose(winit["value"], made["winit-at"].to_frame()["value"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"F32"', b'"I32"'),
+        (b'"shape":[2,5,2]', b'"shape":[5,2,2]'),
+        (b"Explanation", b"Explanatiom"),
+        (b'format\\": 2', b'format\\": 1'),
+        (b"<M8", b"<m8"),
+    ],
+)
+def test_an_edited_header_is_refused(old, new, tmp_path):
+    intact = (FORMATS / "2/winit.wx").read_bytes()
+    assert old in intact
+    (tmp_path / "edited").write_bytes(intact.replace(old, new))
+    with pytest.raises(ValueError, match="checksum"):
+        wx.load(tmp_path / "edited")
+
+
+def test_dates_and_text_stay_out_of_the_header(tmp_path):
+    """safetensors refuses a header of 100 MB, which a month of hourly dates for 8,000 series would fill."""
+    data = as_split(np.zeros((1000, 100, 1)))
+    times = np.datetime64("2024-01-01", "us") + np.arange(100_000).reshape(1000, 100) * np.timedelta64(1, "h")
+    times[0, -1] = np.datetime64("NaT", "us")
+    data = replace(data, times=times, ids=np.array([f"stay é{i}" for i in range(1000)], object))
+    wx.Explanation(data=data, meta={}, values=data.x, predictions=data.x).save(tmp_path / "dated.wx")
+
+    header_bytes = int.from_bytes((tmp_path / "dated.wx").read_bytes()[:8], "little")
+    assert header_bytes < 3000
+    loaded = wx.load(tmp_path / "dated.wx")
+    assert_equal(loaded.data.times, times)
+    assert loaded.ids.tolist() == data.ids.tolist()
+
+
+def test_bytes_are_never_read_as_python_objects(tmp_path):
+    content = {"bytes": ["|O", [1], "0"]}
+    arrays = {"0": np.ones(8, np.uint8)}
+    header = {"format": 2, "kind": "Explanation", "content": content}
+    header["checksum"] = storage._checksum(header, arrays)
+    storage.save_file(arrays, tmp_path / "forged", {"winordx": json.dumps(header)})
+    with pytest.raises(ValueError, match="damaged"):
+        wx.load(tmp_path / "forged")
+
+
+def test_what_a_killed_save_left_is_removed_by_a_later_one(tmp_path):
+    killed = storage.replacing(tmp_path / "a.wx")
+    partial = killed.__enter__()  # and never left, as when the process is killed
+    (tmp_path / ".mine.partial").touch()
+    os.utime(tmp_path / ".mine.partial", (0, 0))
+
+    storage.write(tmp_path / "b.wx", "example", {})
+    assert partial.exists()  # it could be a save in progress
+    os.utime(partial.parent, (0, 0))
+    storage.write(tmp_path / "b.wx", "example", {})
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".mine.partial", "b.wx"]
