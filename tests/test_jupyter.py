@@ -1,4 +1,4 @@
-"""What a user sees in a notebook. One real kernel runs the cells, since `nbdev-test` shows figures that Jupyter loses."""
+"""What a user sees in a notebook. A real kernel runs the cells, since `nbdev-test` shows figures that Jupyter loses."""
 
 import os
 import re
