@@ -10,10 +10,8 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import Any
 
 from fastcore.script import anno_parser
 
@@ -43,23 +41,14 @@ def demo(
 
 def bench(
     quick: bool = False,  # time the literal algorithm on one feature and multiply, which saves most of the wait
+    device: str = "cpu",  # or cuda
+    profile: str = "cpu",  # the sizes: quick for a toy, cpu, or paper for a GPU
+    out: str = "",  # also store the tables under this folder, such as nbs/results
 ) -> None:
     "Time WinIT against the literal algorithm and the matrix-product floor."
-    from winordx.paper.bench import captum_speed, causal_speed, winit_speed
-    from winordx.paper.results import hardware
+    from winordx.paper.benchmark import print_benchmark
 
-    print(f"GRU of 200 units, window 10, 3 samples, 32 series. CPU: {hardware()}.")
-    runs: dict[str, Callable[[], Any]] = {
-        "The resume engine": partial(winit_speed, quick=quick, progress=True),
-        "The causal engine, at 80 steps and 3 features": partial(causal_speed, quick=quick, progress=True),
-        "For scale: captum, on the last prediction alone": captum_speed,
-    }
-    for title, run in runs.items():
-        table = run()
-        table.columns = table.columns.str.replace("_s$", " (s)", regex=True).str.replace("_", " ")
-        print(f"\n{title}\n{table.to_string(index=False, float_format='{:.3g}'.format)}")
-    if quick:
-        print("\nThe literal times are for one feature, multiplied by the number of features.")
+    print_benchmark(quick, device, profile, out or None)
 
 # %% ../../nbs/15_cli/02_commands.ipynb #6e6f4ac1
 def _names(listed: str) -> list[str]:
@@ -121,20 +110,23 @@ def reproduce(
     root: str = "",  # the folder with the ICU data of WinIT's experiments; by default WINORDX_DATA
     out: str = "nbs/results",  # the folder for the tables
     cache: str = "",  # the folder for finished stages; by default in your cache
-    jobs: int = 0,  # stages at a time; by default one for each core
+    jobs: int = 0,  # stages at a time; by default one for each core, up to 8
     fresh: bool = False,  # forget finished stages first, as after a change to the code
 ) -> None:
     "Recompute the tables behind the papers' figures."
     from winordx.paper import reproduce as experiments
+    from winordx.paper.registry import EXPERIMENTS
 
-    options: dict[str, Any] = {
-        "root": root or None,
-        "cache": cache or None,
-        "minutes": minutes or None,
-        "jobs": jobs or None,
-    }
     left = experiments.reproduce(
-        profile, _names(only) or experiments.EXPERIMENTS, folder=out, icu=icu, fresh=fresh, **options
+        profile,
+        _names(only) or EXPERIMENTS,
+        folder=out,
+        cache=cache or None,
+        icu=icu,
+        root=root or None,
+        minutes=minutes or None,
+        jobs=jobs or None,
+        fresh=fresh,
     )
     print(f"Time is up. Run this again to finish: {', '.join(left)}." if left else f"The tables are in {out}.")
 

@@ -7,6 +7,7 @@ __all__ = ['SYNTHETIC', 'ARCHITECTURES', 'METHODS', 'dataset', 'fold_of', 'sampl
            'winit_result', 'explainer', 'scores']
 
 # %% ../../nbs/14_paper/06_folds.ipynb #607c2b23
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -26,8 +27,9 @@ from ..winit.explainer import WinIT
 SYNTHETIC = ("spike", "delayed_spike", "state")
 
 
-def _cut(part: Split, profile: Profile) -> Split:
-    part, steps = part[: profile.series], profile.steps or part.x.shape[1]
+def _shortened(part: Split, profile: Profile) -> Split:
+    part = part[: profile.series]
+    steps = profile.steps or part.x.shape[1]
     return replace(part, x=part.x[:, :steps], lengths=part.lengths.clip(max=steps), raw=None, measured=None)
 
 
@@ -37,114 +39,127 @@ def _dataset(profile: Profile, name: str, root: str | None) -> datasets.Dataset:
     if name in SYNTHETIC:
         return getattr(datasets, name)(**size)
     if name.startswith("delay "):
-        return datasets.delayed_spike(delay=min(int(name.split()[1]), (profile.steps or 80) // 2), **size)
+        longest = (profile.steps or 80) // 2
+        return datasets.delayed_spike(delay=min(int(name.removeprefix("delay ")), longest), **size)
     data = getattr(datasets, name)(root)
-    return replace(data, train=_cut(data.train, profile), test=_cut(data.test, profile))
+    return replace(data, train=_shortened(data.train, profile), test=_shortened(data.test, profile))
 
 
 def dataset(run: Run, name: str) -> datasets.Dataset:
+    "The data set of this name, as `run` sees it."
     return _dataset(run.profile, run.icu if name == "icu" else name, run.root)
 
 
 def fold_of(run: Run, name: str, fold: int) -> tuple[Split, Split]:
+    "A fold's training and validation series."
     return list(dataset(run, name).folds(run.profile.folds))[fold]
 
-
+# %% ../../nbs/14_paper/06_folds.ipynb #500c1ddc
 def sample(run: Run, name: str, fold: int, count: int | None) -> Split:
     "`count` of the test series, or all."
     test = dataset(run, name).test
     if count is None or count >= len(test):
         return test
-    order = np.argsort(stratified_ranks(test, seed=0), kind="stable")
-    return test[order[(np.arange(count) * len(test) // count + fold) % len(test)]]
+    by_label = np.argsort(stratified_ranks(test, seed=0), kind="stable")
+    evenly_spaced = np.arange(count) * len(test) // count
+    return test[by_label[(evenly_spaced + fold) % len(test)]]
 
-# %% ../../nbs/14_paper/06_folds.ipynb #6f835b6a
-ARCHITECTURES: dict[str, Any] = {
+# %% ../../nbs/14_paper/06_folds.ipynb #455557e7
+def _sharp_gru(features: int, hidden: int, seed: int) -> Classifier:
+    return models.GRUClassifier(features, hidden=hidden // 3, dropout=0, seed=seed)
+
+
+ARCHITECTURES: dict[str, Callable[..., Classifier]] = {
     "GRU": models.GRUClassifier,
     "LSTM": models.LSTMClassifier,
     "3-layer GRU": partial(models.GRUClassifier, layers=3),
     "ConvNet": models.ConvClassifier,
-    "sharp GRU": lambda features, hidden, seed: models.GRUClassifier(
-        features, hidden=hidden // 3, dropout=0, seed=seed
-    ),
+    "sharp GRU": _sharp_gru,
 }
+
+
+def _training_options(run: Run, name: str, architecture: str) -> dict[str, Any]:
+    if architecture == "sharp GRU":
+        return {"epochs": 2 * run.profile.epochs, "patience": 15, "lr": 5e-3, "weight_decay": 0}
+    on_mimic = name == "icu" and run.icu == "mimic3"
+    return {"epochs": run.profile.epochs, "patience": 4 if name == "icu" else 8, "lr": 1e-4 if on_mimic else 1e-3}
 
 
 @stage
 def _trained(run: Run, name: str, fold: int, architecture: str) -> Classifier:
     train, valid = fold_of(run, name, fold)
     model = ARCHITECTURES[architecture](train.x.shape[2], hidden=run.profile.hidden, seed=fold)
-    options: dict[str, Any] = {"lr": 1e-4 if (name, run.icu) == ("icu", "mimic3") else 1e-3, "device": run.device}
-    options |= {"epochs": run.profile.epochs, "patience": 4 if name == "icu" else 8}
-    if architecture == "sharp GRU":
-        options |= {"epochs": 2 * run.profile.epochs, "patience": 15, "lr": 5e-3, "weight_decay": 0}
-    models.fit(model, train, valid=valid, seed=fold, progress=False, **options)
+    options = _training_options(run, name, architecture)
+    models.fit(model, train, valid=valid, device=run.device, seed=fold, progress=False, **options)
     return model
 
 
 def trained(run: Run, name: str, fold: int, architecture: str = "GRU") -> Classifier:
+    "A fold's model, on the run's device."
     return _trained(run, name, fold, architecture).to(run.device)
 
-
+# %% ../../nbs/14_paper/06_folds.ipynb #ae94fb8a
 @stage
-def generator(run: Run, name: str, fold: int, method: str) -> models.GRUGenerator:
+def generator(run: Run, name: str, fold: int, method: str) -> Any:
     "The fitted generator of 'WinIT' or of 'FIT'."
     make = models.GRUGenerator if method == "WinIT" else partial(JointGenerator, horizon=1)
-    return make(epochs=run.profile.epochs, device=run.device, seed=fold, progress=False).fit(
-        fold_of(run, name, fold)[0]
-    )
-
-# %% ../../nbs/14_paper/06_folds.ipynb #7566a802
-METHODS = ("DeepLIFT", "GradientSHAP", "IG", "FO", "AFO", "FIT", "Dynamask", "WinIT")
-_ICU_DYNAMASK = {"areas": [0.05], "deletion": True, "perturbation": "mean", "smoothness": 0, "growth": 10_000}
+    train, _ = fold_of(run, name, fold)
+    return make(epochs=run.profile.epochs, device=run.device, seed=fold, progress=False).fit(train)
 
 
 def winit(run: Run, name: str, fold: int, architecture: str = "GRU", **settings: Any) -> WinIT:
     "WinIT for a fold's model, ready to use."
     model = trained(run, name, fold, architecture)
     if "generator" in settings:
-        return WinIT(model, seed=fold, **settings).fit(fold_of(run, name, fold)[0])
+        train, _ = fold_of(run, name, fold)
+        return WinIT(model, seed=fold, **settings).fit(train)
     return WinIT(model, generator=generator(run, name, fold, "WinIT"), seed=fold, **settings)
 
 
 @stage
 def winit_result(run: Run, /, name: str, fold: int, count: int | None, **settings: Any) -> Explanation:
+    "WinIT's explanation of `sample(run, name, fold, count)`."
     return winit(run, name, fold, **settings).attribute(sample(run, name, fold, count), progress=False)
+
+# %% ../../nbs/14_paper/06_folds.ipynb #a53bc6a6
+METHODS = ("DeepLIFT", "GradientSHAP", "IG", "FO", "AFO", "FIT", "Dynamask", "WinIT")
+_ICU_DYNAMASK = {"areas": [0.05], "deletion": True, "perturbation": "mean", "smoothness": 0, "growth": 10_000}
 
 
 def explainer(run: Run, name: str, fold: int, architecture: str, method: str) -> Any:
     "One of `METHODS` with the paper's settings, ready to use."
     if method == "WinIT":
         return winit(run, name, fold, architecture)
-    model, train = trained(run, name, fold, architecture), fold_of(run, name, fold)[0]
+    model = trained(run, name, fold, architecture)
     if method == "FIT":
-        fit: Any = baselines.FIT(model, seed=fold)
-        fit._generator, fit._features = generator(run, name, fold, "FIT"), train.feature_names
-        return fit
-    makers: dict[str, Any] = {
+        return baselines.FIT(model, generator=generator(run, name, fold, "FIT"), seed=fold)
+
+    dynamask: dict[str, Any] = _ICU_DYNAMASK if name == "icu" else {}
+    makers: dict[str, Callable[..., Any]] = {
         "DeepLIFT": baselines.DeepLift,
         "GradientSHAP": partial(baselines.GradientShap, seed=fold),
         "IG": baselines.IntegratedGradients,
         "FO": partial(baselines.FO, seed=fold),
         "AFO": partial(baselines.AFO, seed=fold),
-        "Dynamask": partial(baselines.Dynamask, steps=run.profile.dynamask_steps),
+        "Dynamask": partial(baselines.Dynamask, steps=run.profile.dynamask_steps, seed=fold, **dynamask),
     }
-    return makers[method](model, **_ICU_DYNAMASK if (name, method) == ("icu", "Dynamask") else {}).fit(train)
+    train, _ = fold_of(run, name, fold)
+    return makers[method](model).fit(train)
+
+# %% ../../nbs/14_paper/06_folds.ipynb #46356308
+def _series_in_a_stage(run: Run) -> int:
+    return 100 if run.device == "cpu" else 2400
 
 
 @stage
 def _some_scores(
     run: Run, name: str, fold: int, architecture: str, method: str, count: int | None, first: int
 ) -> Array:
-    series = sample(run, name, fold, count)[first : first + _piece(run)]
+    series = sample(run, name, fold, count)[first : first + _series_in_a_stage(run)]
     return explainer(run, name, fold, architecture, method).attribute(series, progress=False).values
-
-
-def _piece(run: Run) -> int:
-    return 100 if run.device == "cpu" else 2000
 
 
 def scores(run: Run, name: str, fold: int, architecture: str, method: str, count: int | None) -> Array:
     "A method's scores for `sample(run, name, fold, count)`."
-    firsts = range(0, len(sample(run, name, fold, count)), _piece(run))
+    firsts = range(0, len(sample(run, name, fold, count)), _series_in_a_stage(run))
     return np.concatenate([_some_scores(run, name, fold, architecture, method, count, first) for first in firsts])

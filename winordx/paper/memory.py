@@ -20,32 +20,38 @@ import numpy as np
 import pandas as pd
 import psutil
 
+from ..models.classifiers import ConvClassifier
 from .bench import seconds, setting
 from ..winit.explainer import WinIT
 
-# %% ../../nbs/14_paper/03_memory.ipynb #2c8bdc4c
-_MEMORY = """
+# %% ../../nbs/14_paper/03_memory.ipynb #cc361540
+_SCRIPT = """
 import re
+
 def megabytes(name):
     return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+
 {setup}
 before = megabytes("VmRSS")
 open("/proc/self/clear_refs", "w").write("5")
 result = {job}
-held = sum(getattr(value, "nbytes", 0) for part in (result, getattr(result, "data", result))
-           for value in vars(part).values() if type(value).__name__ != "memmap") / 2**20
-print(megabytes("VmHWM"), megabytes("VmHWM") - before - held, held)
+peak = megabytes("VmHWM")
+
+fields = [*vars(result).values(), *vars(getattr(result, "data", result)).values()]
+in_memory = {{id(field): field for field in fields if type(field).__name__ != "memmap"}}
+result_size = sum(getattr(field, "nbytes", 0) for field in in_memory.values()) / 2**20
+print(peak, peak - before - result_size, result_size)
 """
 
 
 def memory(setup: str, job: str) -> dict[str, float]:
     "The peak memory of a new Python, and how much of it `job` used beyond its input and result. Linux only."
-    done = subprocess.run([sys.executable, "-c", _MEMORY.format(setup=setup, job=job)], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", _SCRIPT.format(setup=setup, job=job)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"The memory measurement failed:\n{done.stderr}")
     return dict(zip(["peak_mb", "working_mb", "result_mb"], map(float, done.stdout.split())))
 
-
+# %% ../../nbs/14_paper/03_memory.ipynb #65213035
 def winit_memory(
     cases: Sequence[Sequence[int]] = ((32, 80, 3), (500, 80, 3), (5000, 80, 3), (200, 48, 31), (32, 2000, 3)),
 ) -> pd.DataFrame:
@@ -53,65 +59,74 @@ def winit_memory(
     rows = []
     for series, steps, features in cases:
         setup = f"from winordx.paper.bench import setting\nx, _, winit = setting({series}, {steps}, {features})"
-        rows.append(
-            {
-                "series": series,
-                "steps": steps,
-                "features": features,
-                **memory(setup, "winit.attribute(x, progress=False)"),
-            }
-        )
+        measured = memory(setup, "winit.attribute(x, progress=False)")
+        rows.append({"series": series, "steps": steps, "features": features, **measured})
     return pd.DataFrame(rows)
 
 # %% ../../nbs/14_paper/03_memory.ipynb #ad70d861
+_COHORT = """
+import numpy as np
+import winordx as wx
+
+x = np.load({path!r}, mmap_mode="r")
+winit = wx.WinIT(wx.models.GRUClassifier(3, hidden=8), generator="carry")
+"""
+
+
 def cohort_memory(sizes: Sequence[int] = (4000, 40000)) -> pd.DataFrame:
     "The peak for series of 48 steps and 3 features, with `out=` and without."
     rows = []
     for series in sizes:
         with TemporaryDirectory() as folder:
-            np.save(path := f"{folder}/x.npy", np.random.default_rng(0).standard_normal((series, 48, 3), np.float32))
-            setup = (
-                f"import numpy as np, winordx as wx\nx = np.load({path!r}, mmap_mode='r')\n"
-                "winit = wx.WinIT(wx.models.GRUClassifier(3, hidden=8), generator='carry')"
-            )
+            path = f"{folder}/x.npy"
+            np.save(path, np.random.default_rng(0).standard_normal((series, 48, 3), np.float32))
             for out in (None, f"{folder}/out"):
-                peak = memory(setup, f"winit.attribute(x, out={out!r}, progress=False)")["peak_mb"]
-                rows.append((series, bool(out), os.path.getsize(path) / 2**20, peak))
+                measured = memory(_COHORT.format(path=path), f"winit.attribute(x, out={out!r}, progress=False)")
+                rows.append((series, bool(out), os.path.getsize(path) / 2**20, measured["peak_mb"]))
     return pd.DataFrame(rows, columns=["series", "out", "input_mb", "peak_mb"])
 
 # %% ../../nbs/14_paper/03_memory.ipynb #df4f03df
 def mimic_memory(copies: Sequence[int] = (1, 10, 30)) -> pd.DataFrame:
     "The peak and the time of the reader."
-    demo, rows = Path(os.environ.get("WINORDX_DATA", ""), "mimic3-demo"), []
-    if not (demo / "CHARTEVENTS.csv.gz").exists():
+    demo = Path(os.environ.get("WINORDX_DATA", ""), "mimic3-demo").resolve()
+    events = demo / "CHARTEVENTS.csv.gz"
+    if not events.exists():
         raise FileNotFoundError(
             "This needs the MIMIC-III demo's tables, as .csv.gz, in mimic3-demo/ under WINORDX_DATA."
         )
-    header, body = gzip.decompress((demo / "CHARTEVENTS.csv.gz").read_bytes()).split(b"\n", 1)
+    header, body = gzip.decompress(events.read_bytes()).split(b"\n", 1)
+
+    rows = []
     for count in copies:
         with TemporaryDirectory() as folder:
             for name in ("PATIENTS", "ADMISSIONS", "ICUSTAYS", "LABEVENTS"):
-                Path(folder, f"{name}.csv.gz").symlink_to(demo.resolve() / f"{name}.csv.gz")
+                Path(folder, f"{name}.csv.gz").symlink_to(demo / f"{name}.csv.gz")
             with Path(folder, "CHARTEVENTS.csv").open("wb") as file:
                 file.writelines([header + b"\n", *[body] * count])
             began = time.perf_counter()
-            peak = memory("import winordx as wx", f"wx.datasets.mimic3({folder!r}, cache=False, progress=False)")[
-                "peak_mb"
-            ]
-            rows.append((count * body.count(b"\n"), peak, time.perf_counter() - began))
+            measured = memory("import winordx as wx", f"wx.datasets.mimic3({folder!r}, cache=False, progress=False)")
+            rows.append((count * body.count(b"\n"), measured["peak_mb"], time.perf_counter() - began))
     return pd.DataFrame(rows, columns=["rows", "peak_mb", "seconds"])
 
-# %% ../../nbs/14_paper/03_memory.ipynb #38584958
-def monitor_cost(steps: int = 10_000, parts: int = 10) -> pd.DataFrame:
-    "The median time of an update along one series, beside that of a new monitor at the same moments, and the memory."
-    x, model, fitted = setting(8, 80, 3)
-    winit, rows = WinIT(model, generator=fitted.generator), []
+# %% ../../nbs/14_paper/03_memory.ipynb #7c93f33a
+def _update_costs(winit: WinIT, steps: int, parts: int) -> pd.DataFrame:
     monitor = winit.monitor()
-    for part in np.array_split(np.random.default_rng(0).normal(size=(steps, x.shape[2])), parts):
-        new, pairs = winit.monitor(), []
-        for t, one in enumerate(part):
-            took = seconds(partial(monitor.update, one))
+    rows = []
+    for part in np.array_split(np.random.default_rng(0).normal(size=(steps, 3)), parts):
+        young = winit.monitor()
+        pairs = []
+        for t, observation in enumerate(part):
+            took = seconds(partial(monitor.update, observation))
             if t % 5 == 0:
-                pairs.append((took, seconds(partial(new.update, one))))
-        rows.append((monitor.steps, *(1000 * np.median(pairs, 0)), psutil.Process().memory_info().rss / 2**20))
+                pairs.append((took, seconds(partial(young.update, observation))))
+        milliseconds, new_milliseconds = 1000 * np.median(pairs, 0)
+        rows.append((monitor.steps, milliseconds, new_milliseconds, psutil.Process().memory_info().rss / 2**20))
     return pd.DataFrame(rows, columns=["step", "milliseconds", "new_milliseconds", "memory_mb"])
+
+
+def monitor_cost(steps: int = 10_000, parts: int = 10) -> pd.DataFrame:
+    "The median time of an update along one series, beside that of a young monitor, and the memory."
+    _, gru, fitted = setting(8, 80, 3)
+    models = {"GRU": gru, "ConvNet": ConvClassifier(3, hidden=64, kernel=5).eval()}
+    explainers = {name: WinIT(model, generator=fitted.generator) for name, model in models.items()}
+    return pd.concat(_update_costs(winit, steps, parts).assign(model=name) for name, winit in explainers.items())

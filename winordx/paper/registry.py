@@ -61,9 +61,16 @@ _COSTS: dict[str, Experiment] = {
     "cohort_memory": Sized(memory.cohort_memory, {"sizes": [16]}),
     "mimic_memory": Sized(memory.mimic_memory, {"copies": [1]}),
     "ordshap_memory": Sized(estimators.ordshap_memory, {"players": 8}),
-    "winit_speed": Sized(bench.winit_speed, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, timed=True),
-    "causal_speed": Sized(bench.causal_speed, {"series": 2, "steps": 12, "repeats": 1}, timed=True),
-    "winit_scaling": Sized(bench.winit_scaling, {"series": 1, "repeats": 1, "factors": [2]}, timed=True),
+    "winit_speed": Sized(
+        bench.winit_speed, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, {"series": 512, "quick": True}, timed=True
+    ),
+    "causal_speed": Sized(
+        bench.causal_speed, {"series": 2, "steps": 12, "repeats": 1}, {"series": 512, "quick": True}, timed=True
+    ),
+    "cohort_speed": Sized(bench.cohort_speed, {"series": 2, "steps": 12}, {"series": 12_000}, timed=True),
+    "winit_scaling": Sized(
+        bench.winit_scaling, {"series": 1, "repeats": 1, "factors": [2]}, {"series": 512}, timed=True
+    ),
     "window_time": PerFold(winit_tables.window_time, ["delayed_spike"], timed=True),
     "captum_speed": Sized(bench.captum_speed, {"shapes": [[12, 2]], "series": 2}, timed=True),
     "masking_speed": Sized(bench.masking_speed, {"series": 10}, timed=True),

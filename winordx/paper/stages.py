@@ -22,7 +22,7 @@ from filelock import FileLock
 
 from ..core.storage import read, write
 from .results import hardware
-from ..results.explanation import VERSION
+from ..results.result import VERSION
 
 # %% ../../nbs/14_paper/01_stages.ipynb #6cf30c95
 @dataclass(frozen=True)
