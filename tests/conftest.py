@@ -13,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
 
 def pytest_collection_modifyitems(items):
     """The long tests go first, so that no worker is left with one at the end."""
-    order = {"test_whole_runs.py": 0, "test_reproduce.py": 1, "test_project.py": 2}
+    order = {"test_reproduce.py": 0, "test_whole_runs.py": 1, "test_notebooks.py": 2}
     items.sort(key=lambda item: order.get(item.path.name, len(order)))
 
 

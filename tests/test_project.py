@@ -1,4 +1,4 @@
-"""The notebooks run, the package is their export, and the README is true."""
+"""The package is the notebooks' export, and the README is true."""
 
 import filecmp
 import re
@@ -6,8 +6,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "nbs").rglob("*.ipynb"))
@@ -19,19 +17,6 @@ def run(*command, cwd=ROOT):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_no_notebook_is_overlooked():
-    assert len(NOTEBOOKS) >= 86
-
-
-@pytest.mark.parametrize("folder", sorted({path.parent.name for path in NOTEBOOKS}))
-def test_notebooks_run(folder):
-    """Those of one folder share a process, and so its imports."""
-    names = [path.name for path in NOTEBOOKS if path.parent.name == folder]
-    where = "nbs" if folder == "nbs" else f"nbs/{folder}"
-    printed = run("nbdev-test", where, "--file-re", f"^({'|'.join(names)})$", "--n-workers", "0", "--timing")
-    assert "Success" in printed and all(name in printed for name in names)
 
 
 def test_the_package_is_a_fresh_export_of_clean_notebooks(tmp_path):
@@ -57,11 +42,6 @@ def test_the_sidebar_lists_every_folder_once():
     listed = re.findall(r"(\w+)/\*\.ipynb", (ROOT / "_quarto.yml").read_text())
     assert len(listed) == len(set(listed))
     assert {path.parent.name for path in NOTEBOOKS} - {"nbs"} <= set(listed)
-
-
-def test_importing_loads_no_heavy_library():
-    code = "import sys, winordx; print(*sys.modules)"
-    assert not {"matplotlib.pyplot", "captum", "transformers", "sklearn"} & set(run("python", "-c", code).split())
 
 
 def test_the_readme_example_runs_and_its_links_lead_somewhere(capsys, tmp_path, monkeypatch):

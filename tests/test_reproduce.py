@@ -1,6 +1,8 @@
-"""The quick profile runs every experiment, and a run that is killed gives the same tables."""
+"""`make gpu` runs every experiment at the quick size, and a run that is killed gives the same tables."""
 
 import os
+import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -12,10 +14,12 @@ import pandas as pd
 import pytest
 
 from winordx.cli import main
+from winordx.paper.experiments import Sized
 from winordx.paper.registry import EXPERIMENTS
-from winordx.paper.results import read_table
+from winordx.paper.reproduce import result
+from winordx.paper.results import read_table, write_table
 
-NBS = Path(__file__).parents[1] / "nbs"
+ROOT = Path(__file__).parents[1]
 
 
 def arguments(folder, *more):
@@ -31,27 +35,79 @@ def arguments(folder, *more):
     ]
 
 
+def make(checkout, *words):
+    """`make` in a copy of the project, which has no environment of its own and must not make one."""
+    tools = [f"PYTHON={sys.executable}", f"BIN={Path(sys.executable).parent}", "--old-file=.venv/installed-dev"]
+    done = subprocess.run(["make", *tools, "PROFILE=quick", *words], cwd=checkout, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for folder in ("winordx", "tools", "tests", "nbs/16_figures", "nbs/results/cpu"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for name in ("Makefile", "settings.ini", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    return tmp_path
+
+
 @pytest.mark.filterwarnings("default::UserWarning")
-def test_every_experiment_and_its_figures(real_data, tmp_path):
+def test_a_rehearsal_of_make_gpu_and_make_redraw(real_data, checkout):
     for name in ("physionet2012", "sentiment", "mimic3-demo"):
         real_data(name)
-    assert main(arguments(tmp_path, "--jobs", "1")) == 0
-    for name in EXPERIMENTS:
-        quick, stored = read_table(tmp_path / f"results/quick/{name}.csv"), read_table(NBS / f"results/cpu/{name}.csv")
-        assert (
-            len(quick)
-            and {"profile", "device", "seed", "sizes", "seconds", "hardware"}
-            <= quick.attrs.keys() & stored.attrs.keys()
-        )
-        assert set(quick) <= set(stored), name
+    printed = make(checkout, "gpu", "ARGS=--jobs 1")
+    assert "tests: done\nbenchmark: done\nexperiments: done" in printed and "again" not in printed
+    assert re.search(r"\d\d passed", (checkout / "gpu-run/logs/tests-done.log").read_text())
 
-    shutil.copytree(NBS / "16_figures", tmp_path / "16_figures")
-    shutil.copy(NBS.parent / "pyproject.toml", tmp_path)
-    command = [Path(sys.executable).with_name("nbdev-test"), ".", "--n-workers", "0"]
-    done = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"WINORDX_PROFILE": "quick"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "Success" in done.stdout, done.stdout + done.stderr
+    # Only the archives travel. On a bare machine they are enough to go on, here with nothing left to do.
+    shutil.copytree(checkout / "gpu-run/archives", checkout / "elsewhere/archives")
+    assert "Running" not in make(checkout, "gpu", "GPU_OUT=elsewhere")
+    assert list(checkout.glob("elsewhere/stages/quick/_trained-*.wx"))
+
+    downloading = [name for name, experiment in EXPERIMENTS.items() if experiment.downloads]
+    assert not [name for name in downloading if (checkout / f"elsewhere/results/quick/{name}.csv").exists()]
+    assert main(arguments(checkout / "nbs", "--only", ",".join(downloading), "--jobs", "1")) == 0
+    assert "Success" in make(checkout, "redraw", "GPU_OUT=elsewhere")
+
+    for name in EXPERIMENTS:
+        quick, stored = (read_table(checkout / f"nbs/results/{profile}/{name}.csv") for profile in ("quick", "cpu"))
+        assert len(quick) and set(quick) <= set(stored), name
+        assert {"profile", "device", "seed", "sizes", "seconds", "hardware"} <= quick.attrs.keys() & stored.attrs.keys()
+    assert "quick profile, on" in (checkout / "nbs/16_figures/00_winit_synthetic.ipynb").read_text(encoding="utf-8")
+    assert not (checkout / ".venv").exists()
+
+
+def test_a_step_of_make_gpu_ends_with_its_time_and_is_tried_again(tmp_path):
+    run_step = runpy.run_path(ROOT / "tools/gpu.py")["run_step"]
+
+    def attempt(code, seconds=600):
+        return run_step(tmp_path, "step", [sys.executable, "-c", code], time.time() + seconds)
+
+    assert attempt("import time; time.sleep(3600)", seconds=0.2) == "unfinished"
+    assert attempt("raise SystemExit(1)") == "failed"
+    assert attempt("print('at last')") == "done"
+    assert attempt("raise SystemExit(1)") == "done"  # not run again
+    assert {path.name: path.read_text() for path in tmp_path.glob("logs/*")} == {"step-done.log": "at last\n"}
+
+
+def test_a_notebook_prefers_the_full_size_table(tmp_path, monkeypatch):
+    for profile, name in [("cpu", "synthetic"), ("paper", "synthetic"), ("cpu", "sensitivity")]:
+        write_table(tmp_path / f"results/{profile}/{name}.csv", pd.DataFrame({"value": [1]}), {"profile": profile})
+    monkeypatch.chdir(tmp_path / "results")
+    assert result("synthetic").attrs["profile"] == "paper"
+    assert result("synthetic", "cpu").attrs["profile"] == "cpu"
+    assert result("sensitivity").attrs["profile"] == "cpu"
+
+
+def test_a_failing_experiment_stops_no_other(tmp_path, monkeypatch):
+    def broken():
+        raise RuntimeError("out of luck")
+
+    monkeypatch.setitem(EXPERIMENTS, "crossover", Sized(broken, quick={}))
+    with pytest.raises(ExceptionGroup, match="crossover: out of luck"):
+        main(arguments(tmp_path, "--only", "crossover,sensitivity", "--jobs", "1"))
+    assert [path.name for path in tmp_path.glob("results/quick/*")] == ["sensitivity.csv"]
 
 
 def test_one_setting_reruns_the_icu_tables_on_mimic(real_data, tmp_path, monkeypatch):

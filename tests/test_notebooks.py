@@ -1,0 +1,91 @@
+"""Every notebook runs. Those that export nothing run in a real kernel, where figures get lost and warnings show."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NBS = Path(__file__).parents[1] / "nbs"
+NOTEBOOKS = [path for path in sorted(NBS.rglob("*.ipynb")) if ".ipynb_checkpoints" not in path.parts]
+EXPORTING = [path for path in NOTEBOOKS if "#| default_exp" in path.read_text(encoding="utf-8")]
+FOR_READING = [path for path in NOTEBOOKS if path not in EXPORTING]
+FIGURES = [path for path in FOR_READING if path.parent.name == "16_figures"]
+
+
+def short(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def shown(cell, kind):
+    return [output.data[kind] for output in cell.outputs if kind in output.get("data", {})]
+
+
+def complaints(cells):
+    return [output.text for cell in cells for output in cell.outputs if output.get("name") == "stderr"]
+
+
+def table_times():
+    return {path: path.stat().st_mtime_ns for path in NBS.glob("results/*/*.csv")}
+
+
+def test_no_notebook_is_overlooked():
+    assert len(EXPORTING) >= 80 and len(FIGURES) >= 6
+    assert sum(path.parent.name == "00_tutorials" for path in FOR_READING) >= 7
+
+
+@pytest.mark.parametrize("folder", sorted({path.parent.name for path in EXPORTING}))
+def test_notebooks_that_export_run(folder):
+    """Those of one folder share a process, and so its imports."""
+    names = [path.name for path in EXPORTING if path.parent.name == folder]
+    if not find_spec("triton"):
+        names = [name for name in names if "triton" not in name]
+    options = ["--file-re", f"^({'|'.join(names)})$", "--n-workers", "0", "--timing"]
+    command = [Path(sys.executable).with_name("nbdev-test"), NBS / folder, *options]
+    done = subprocess.run(command, cwd=NBS.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Success" in done.stdout and all(name in done.stdout for name in names)
+
+
+@pytest.mark.parametrize("path", FOR_READING, ids=short)
+def test_a_real_kernel_shows_every_stored_figure_and_no_warning(path):
+    notebook = nbformat.read(path, as_version=4)
+    skipped = re.compile(r"^#\| ?(slow|eval: ?false)", re.MULTILINE)
+    notebook.cells = [cell for cell in code_cells(notebook) if not skipped.search(cell.source)]
+    if not notebook.cells:
+        return
+    stored_figures = [len(shown(cell, "image/png")) for cell in notebook.cells]
+    tables_before = table_times()
+
+    environment = {name: value for name, value in os.environ.items() if name not in ("MPLBACKEND", "WINORDX_PROFILE")}
+    client = NotebookClient(notebook, kernel_name="python3", timeout=900, startup_timeout=300)
+    client.execute(cwd=path.parent, env=environment)
+
+    assert complaints(notebook.cells) == []
+    assert [len(shown(cell, "image/png")) for cell in notebook.cells] == stored_figures
+    assert table_times() == tables_before, "a table was computed, where it should be stored"
+
+
+@pytest.mark.parametrize("path", FIGURES, ids=short)
+def test_a_figure_notebook_has_figures_and_hides_no_part_of_a_table(path):
+    cells = code_cells(nbformat.read(path, as_version=4))
+    assert any(shown(cell, "image/png") for cell in cells)
+    assert not [cell.source for cell in cells if any(">...</t" in page for page in shown(cell, "text/html"))]
+
+
+def test_no_stored_output_holds_a_warning_or_an_error():
+    faults = []
+    for path in NOTEBOOKS:
+        cells = code_cells(nbformat.read(path, as_version=4))
+        faults += [f"{short(path)}: {text[:200]}" for text in complaints(cells) if "Warning" in text]
+        faults += [short(path) for cell in cells for output in cell.outputs if output.output_type == "error"]
+    assert not faults, "\n".join(faults)
