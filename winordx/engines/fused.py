@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .cells import TO_EXPONENT, Cell, State, TunedCell, is_plain, stacked
+from .old_cells import TO_EXPONENT, Cell, State, TunedCell, is_plain, stacked
 
 # %% ../../nbs/31b_fused.ipynb #e7f6b775
 _SOURCE = r"""

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .cells import Cell, State, folded_norms
 from .fused import fastest_cell
+from .old_cells import Cell, State, folded_norms
 from .rollouts import Prefix, Rollouts
 from ..runner import Extras, Runner, take
 

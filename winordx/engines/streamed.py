@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .cells import folded_norms
+from .old_cells import folded_norms
 from .resume import Stepping
 from ..runner import Runner
 
