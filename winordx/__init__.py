@@ -8,7 +8,7 @@ from winordx.ordshap.result import OrderExplanation
 from winordx.calling.predictor import Predictor
 from winordx.core.inputs import PerStep
 from winordx.report.report import explain
-from winordx.core.storage import load
+from winordx.explainer.loading import load
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION

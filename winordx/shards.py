@@ -23,7 +23,8 @@ from .calling.borrowing import modules_behind
 from .calling.predictor import Predictor
 from .core.checks import Progress, progress_bar, whole_number
 from .core.series import Array, Split, check_values, to_numpy
-from .core.storage import FilePath, digest, load, read, write
+from .core.storage import FilePath, digest, read, write
+from .core.storage import load_file as load
 from .results.explanation import Result
 from .results.joining import R, join
 from .runner import running

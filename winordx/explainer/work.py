@@ -8,7 +8,7 @@ __all__ = ['Plan', 'Work']
 # %% ../../nbs/04_explainer/00_work.ipynb #5d2357a9
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Generic
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..calling.predictor import Predictor
 from ..calling.probing import CallSpec
 from ..core.checks import Progress
 from ..core.inputs import Inputs
-from ..results.joining import R
+from ..results.result import R
 
 # %% ../../nbs/04_explainer/00_work.ipynb #d86f8ba3
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Plan:
     flat: bool = False
     probe_steps: int | None = None
     shard_size: int = 256  # series in a shard, at most
+    keeps_predictions: bool = True  # whether the result holds every output at every step
+    callbacks: object = None  # the user's own objects that the method calls beside the model, such as a generator
 
 # %% ../../nbs/04_explainer/00_work.ipynb #a69d3b76
 @dataclass(frozen=True)
@@ -57,6 +59,16 @@ class Work(Generic[R]):
 
     @property
     def bytes_each(self) -> int:
-        "The size of one series with its scores."
-        arrays = [value for value in vars(self.inputs.data).values() if isinstance(value, np.ndarray)]
-        return sum(array[0].nbytes for array in arrays if array.ndim > 1) + 4 * self.plan.numbers
+        "The size of one series with its scores, in single precision."
+        values = [getattr(self.inputs.data, field.name) for field in fields(self.inputs.data)]
+        arrays = [value for value in values if isinstance(value, np.ndarray) and value.ndim > 1]
+        return sum(array[0].nbytes for array in arrays) + 4 * self.plan.numbers
+
+    @property
+    def result_bytes_each(self) -> int:
+        "The size of the result for one series. Only the probe can tell the model's outputs and precision."
+        if self.spec is None:
+            return self.bytes_each
+        predictions = self.inputs.data.x.shape[1] * self.spec.outputs.size if self.plan.keeps_predictions else 0
+        item_size = self.spec.form.dtype.itemsize
+        return self.bytes_each + (item_size - 4) * self.plan.numbers + item_size * predictions

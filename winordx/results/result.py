@@ -262,6 +262,14 @@ def when(data: Split, series: Array | int, steps: Array) -> dict[str, Any]:
     return {"when": times}
 
 
+def _short_time(time: float, times: Array) -> str:
+    "`time` with two decimals at most, unless it takes more to tell the `times` of its series apart."
+    gaps = np.diff(np.unique(times))
+    closest = gaps.min() if len(gaps) else 1
+    decimals = max(2, 1 - int(np.floor(np.log10(closest))))
+    return np.format_float_positional(float(time), precision=decimals, trim="-")
+
+
 def moment(data: Split, series: int, step: int) -> str:
     "A step in words: its own time if it has one, or else its number."
     if data.times is None:
@@ -271,7 +279,7 @@ def moment(data: Split, series: int, step: int) -> str:
         return time.strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00").removesuffix(" 00:00")
     if isinstance(time, pd.Timedelta):
         return str(time).removeprefix("0 days ")
-    return f"time {time:.15g}"
+    return f"time {_short_time(time, data.times[series, : data.lengths[series]])}"
 
 
 def feature_index(name: str, feature: int | str, names: tuple[str, ...]) -> int:
