@@ -49,7 +49,7 @@ before = dict(plt.rcParams)
 plt.close(exp.plot_lags())
 print(plt.isinteractive(), dict(plt.rcParams) == before, plt.rcParams["axes.spines.top"], plt.get_fignums())
 """
-CARDS = ["exp", "order"]
+CARDS = ["exp", "order", "data.train"]
 REPORT = "wx.explain(winit, data.train, background=data.train, show=[0], progress=False)"
 
 
