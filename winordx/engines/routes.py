@@ -19,10 +19,12 @@ from .kernels import ResumeInC
 from .loops import ResumeLoop
 from .plain import Causal, CroppedCausal, Prefix, Windowed, receptive_field
 from .recurrent import Resume, ResumeOnDevice, ResumeTuned
+from .triton_step import ResumeTriton
 from .verifying import Verified, double_twin, probe
 
 # %% ../../nbs/07_engines/13_routes.ipynb #81a46b08
 ROUTES: tuple[type[Engine], ...] = (  # fastest first
+    ResumeTriton,
     ResumeInC,
     ResumeOnDevice,
     ResumeTuned,
