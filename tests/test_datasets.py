@@ -5,12 +5,14 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import roc_auc_score
+from torch.overrides import TorchFunctionMode
 
 import winordx as wx
 
 
-@pytest.mark.parametrize("make", [wx.datasets.spike, wx.datasets.delayed_spike, wx.datasets.state])
-def test_synthetic_data_follows_its_seed(make):
+@pytest.mark.parametrize("name", ["spike", "delayed_spike", "state", "freq_shapes", "seq_comb", "low_var"])
+def test_synthetic_data_follows_its_seed(name):
+    make = getattr(wx.datasets, name)
     first, again, other = (make(n_series=50, seed=seed) for seed in (1, 1, 2))
     assert (len(first.train), len(first.test)) == (40, 10)
     assert_array_equal(first.test.x, again.test.x)
@@ -42,6 +44,28 @@ def test_state_follows_its_recipe():
         assert_allclose(data.y[cases].mean(), chance[cases].mean(), atol=0.005)
 
 
+def test_the_class_of_a_whole_series_can_be_read_from_its_true_cells():
+    shapes = wx.datasets.freq_shapes(n_series=100).train
+    for x, truth, label in zip(shapes.x[..., 0], shapes.truth[..., 0], shapes.y):
+        ends = np.flatnonzero(truth[:-1] & ~truth[1:])
+        starts = np.flatnonzero(~truth[:-1] & truth[1:])
+        (period,) = {*np.diff(ends), *np.diff(starts)}
+        assert shapes.classes[label] == f"{'up' if x[truth].mean() > 0 else 'down'} every {period}"
+
+    ramps = wx.datasets.seq_comb(n_series=100).train
+    for x, truth, label in zip(ramps.x, ramps.truth, ramps.y):
+        in_order = sorted(np.flatnonzero(truth.any(0)), key=lambda feature: truth[:, feature].argmax())
+        stretches = [x[truth[:, feature], feature] for feature in in_order]
+        assert all(15 <= len(stretch) <= 29 for stretch in stretches)
+        slopes = ["up" if np.polyfit(range(len(stretch)), stretch, 1)[0] > 0 else "down" for stretch in stretches]
+        assert ramps.classes[label] == (", ".join(slopes) or "no ramps")
+
+    still = wx.datasets.low_var(n_series=100).train
+    for x, truth, label in zip(still.x, still.truth, still.y):
+        assert 10 <= truth.sum() <= 19
+        assert still.classes[label] == f"feature {truth.any(0).argmax()} {'high' if x[truth].mean() > 0 else 'low'}"
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
@@ -69,6 +93,25 @@ def test_training_reads_the_last_real_step_and_repeats(kind):
     assert first.equals(second) and torch.equal(before, torch.get_rng_state())
     logits = models[0](torch.tensor(data.test.x).float())[np.arange(len(data.test)), data.test.lengths - 1, 0]
     assert roc_auc_score(data.test.y, logits.detach()) > 0.9
+
+
+class NoFloat64OnTheDevice(TorchFunctionMode):
+    """Fails if a float64 tensor is given a device, or is computed with."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        names_a_device = "device" in (kwargs or {}) or any(isinstance(arg, torch.device) for arg in args)
+        is_float64 = [getattr(value, "dtype", None) == torch.float64 for value in (result, *args)]
+        assert not is_float64[0] and not (names_a_device and any(is_float64)), function
+        return result
+
+
+@pytest.mark.parametrize("labels", [np.arange(20.0) % 2, np.arange(100.0).reshape(20, 5) % 2])
+def test_training_puts_no_float64_on_the_device(labels):
+    data = wx.datasets.from_arrays(np.random.default_rng(0).normal(size=(20, 5, 2)), labels)
+    with NoFloat64OnTheDevice():
+        history = wx.models.fit(wx.models.GRUClassifier(2, hidden=4), data.train, epochs=1, device="cpu")
+    assert np.isfinite(history["valid_loss"]).all()
 
 
 def test_training_refuses_what_it_cannot_use():

@@ -1,12 +1,25 @@
 """Tables in, the same series out, however they are written."""
 
+import sys
+import tracemalloc
+from decimal import Decimal
+
+import dateutil.tz
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import winordx as wx
-from winordx.cli import commands as cli
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture(autouse=True, params=["python", "pyarrow"])
+def string_storage(request):
+    with pd.option_context("mode.string_storage", request.param):
+        yield
 
 
 def wide():
@@ -39,6 +52,14 @@ FORMS = {
     "indexed by time": lambda t: (t.set_index("t"), {}),
     "all text": lambda t: (t.astype(str), {}),
     "objects": lambda t: (t.astype(object), {}),
+    "strings": lambda t: (t.astype("string"), {}),
+    "arrow": lambda t: (t.convert_dtypes(dtype_backend="pyarrow"), {}),
+    "decimals": lambda t: (t.assign(dose=[Decimal(str(dose)) for dose in t["dose"]]), {"decimal": ","}),
+    "a repeated index": lambda t: (t.set_axis([0] * len(t)), {}),
+    "labels with NA and ?": lambda t: (
+        t.assign(y=np.where(t["id"].duplicated(), np.resize(["NA", "?"], len(t)), np.where(t["y"], "yes", "no"))),
+        {},
+    ),
     "nullable": lambda t: (t.convert_dtypes(), {}),
     "categories": lambda t: (t.astype({"id": "category", "pulse": "category", "t": "category"}), {}),
     "thousands": lambda t: (t.assign(dose=t["dose"].map("{:,.2f}".format)), {}),
@@ -57,6 +78,11 @@ FORMS = {
             "%d/%m/%Y %H:%M",
             "%m/%d/%y %I:%M %p",
             "%d.%m.%Y %H:%M:%S",
+            "%d-%m-%y %H:%M",
+            "%d/%m/%y %H:%M",
+            "%d-%b-%y %H:%M",
+            "%a %b %d %H:%M:%S %Y",
+            "%Y%m%dT%H%M",
             "%d %b %Y %H:%M",
             "%B %d, %Y %H:%M",
             "%Y/%m/%d %H:%M",
@@ -123,7 +149,20 @@ def test_scaling_uses_the_training_part_and_results_keep_the_originals():
             {},
             "id 000 has different values of 'pulse' at t 2024-03-13",
         ),
-        (lambda t: t.assign(ward="north"), {}, "Column 'ward' holds 'north' at row 0.*features="),
+        (lambda t: t.assign(ward=["1", "north"] * 24), {}, "Column 'ward' holds 'north' at row 1.*features="),
+        (lambda t: t.assign(ward=["north"] * 47 + ["North"]), {}, "'North' at row 47, and elsewhere 'north'"),
+        (lambda t: pd.concat([t, t]).assign(note=[f"n{i}" for i in range(96)]), {}, "95 other texts.*categorical="),
+        (lambda t: t.assign(y=["home"] * 47 + ["HOME"]), {}, "'HOME' at row 47, and elsewhere 'home'"),
+        (lambda t: t.assign(y=t["y"].map({0: "no", 1: "yes"}).mask(t.index == 2, "n")), {}, "'n' at row 2, and nowh"),
+        (lambda t: t.assign(y=t["dose"].astype(str).mask(t.index == 3, ">9")), {}, "'>9' at row 3, which is not a n"),
+        (lambda t: t.assign(id=t["id"].mask(t.index == 1, '0"00')), {}, "at row 1, and elsewhere '000'"),
+        (lambda t: t.assign(t=t["t"].dt.strftime("%y-%m-%d")), {}, "may have the year first"),
+        (lambda t: t.assign(t=t["t"].dt.strftime("%y/%m/%d")), {}, "may have the year first"),
+        (lambda t: t.assign(t=t["t"].dt.strftime("%Y-%m-%d %H:%M EST")), {}, "abbreviation"),
+        (lambda t: t, {"static": ["dose"]}, "'dose' is not static: in id 000 it changes at t 2024-03-12"),
+        (lambda t: t, {"static": ["age"]}, "static: the table has no columns named 'age'"),
+        (lambda t: t, {"static": ["dose"], "features": ["dose"]}, "must be different columns"),
+        (lambda t: t, {"categorical": ["ward"]}, "categorical names 'ward'"),
         (lambda t: t.assign(dose=["1,5", "2.5"] * 24), {}, "points and commas are mixed"),
         (lambda t: t.assign(dose=np.inf), {}, "not finite"),
         (lambda t: t.assign(dose=np.nan), {}, "'dose' has no values"),
@@ -144,55 +183,159 @@ def test_what_cannot_be_read_is_named(change, options, error):
         read(change(wide()), **options)
 
 
-FILES = {
-    "european": lambda t: t.to_csv(sep=";", decimal=",", index=False, date_format="%d.%m.%Y %H:%M").encode("utf-8-sig"),
-    "titled": lambda t: ("Ward 4, March\n\n" + t.to_csv(lineterminator="\r\n") + ",,,,,\r\n\r\n").encode(),
-    "unicode text": lambda t: t.to_csv(sep="\t", index=False).encode("utf-16"),
-    "sep line": lambda t: ("sep=;\n" + t.to_csv(sep=";", index=False, quoting=1)).encode(),
-}
+@pytest.mark.parametrize(
+    ("texts", "utc"),
+    [
+        (["2024-01-01 12:00:00 UTC+01:00"], ["2024-01-01 11:00"]),
+        (["2024-01-01 12:00 GMT-5"], ["2024-01-01 17:00"]),
+        (["1/31/2024 1:00 PM UTC+5:30"], ["2024-01-31 07:30"]),
+        (["Mon Jan 01 2024 12:00:00 GMT+0100 (Central European Time)"], ["2024-01-01 11:00"]),
+        (["Wed Oct 10 20:19:00 -0300 2018"], ["2018-10-10 23:19"]),
+        (["2024-10-27 02:00 GMT+0200", "2024-10-27 02:00 GMT+0100"], ["2024-10-27 00:00", "2024-10-27 01:00"]),
+    ],
+)
+def test_offsets_have_their_usual_sign(texts, utc):
+    data = one(texts, range(len(texts)))
+    assert_array_equal(data.times[0], np.array(utc, "datetime64[m]"))
+    assert data.x.ravel().tolist() == list(range(len(texts)))
 
 
-def command(path, *options):
-    return cli.main(
-        ["explain", str(path), "--id", "id", "--time", "t", "--label", "y", "--out", str(path.parent / "out"), *options]
-    )
+def test_days_follow_the_local_calendar_however_the_zone_is_given():
+    days = pd.date_range("2024-03-29", periods=5, freq="D", tz="Europe/London")
+    for times in (days, days.astype(str), days.tz_convert(dateutil.tz.gettz("Europe/London"))):
+        data = one(times, np.arange(5.0), step="1D")
+        assert data.x.ravel().tolist() == [0, 1, 2, 3, 4] and data.measured.all()
 
 
-@pytest.mark.parametrize("form", FILES)
-def test_files_as_spreadsheets_save_them(form, tmp_path, monkeypatch):
-    found = []
-    monkeypatch.setattr(cli, "explain_table", lambda data, *_: found.append(data.test))
-    (tmp_path / "plain.csv").write_text(wide().to_csv(index=False))
-    (tmp_path / "other.csv").write_bytes(FILES[form](wide()))
-    assert command(tmp_path / "plain.csv") == command(tmp_path / "other.csv") == 0
-    for name in ("x", "y", "ids", "times", "feature_names"):
-        assert_array_equal(*(getattr(data, name) for data in found))
+def test_a_zone_without_a_name_can_be_shown():
+    times = pd.date_range("2024-01-01", periods=3, freq="h", tz=dateutil.tz.tzoffset(None, 3600))
+    exp = wx.baselines.Random(wx.models.GRUClassifier(1, hidden=2)).attribute(one(times, [1, 2, 3]))
+    assert exp.to_frame()["when"].astype(str).tolist() == times.astype(str).tolist()
+
+
+@pytest.mark.parametrize("spelling", ["%d.%m.%y", "%d/%m/%y", "%d-%m-%y"])
+@pytest.mark.parametrize("frequency", ["D", "B", "W", "ME"])
+def test_short_years_at_the_end_are_read_and_at_the_start_never_misread(spelling, frequency):
+    days = pd.date_range("2021-01-13", periods=30, freq=frequency)
+    assert_array_equal(one(days.strftime(spelling), range(30), step="1D").times[0, [0, -1]], days[[0, -1]])
+    with pytest.raises(ValueError, match="may have the year first"):
+        one(days.strftime(spelling.replace("%d", "%Y").replace("%y", "%d").lower()), range(30))
 
 
 @pytest.mark.parametrize(
-    ("text", "error"),
+    "hours",
     [
-        (b"id,t,y,v\n1,1,0,2,5\n", "Line 2 of"),
-        (b"id;t;y;v\n1;1;0;1.500\n", "'1.500' at line 2, which may be thousands or a fraction. Pass --decimal '.'"),
-        (b"id,t,y,v\n1,01/02/2024,0,2\n", "--dayfirst True"),
-        (b"id,t,y,temp \xb0C\n", "--encoding cp1252"),
-        (b"", "has no column 'id'"),
+        [*range(8, 24), *range(8)],
+        [*range(7, -1, -1), *range(23, 7, -1)],
+        [0, 23, 1, 22],
+        [10, 11, 12, 1, 2],
+        [20, 8, 20],
     ],
 )
-def test_files_that_cannot_be_read(text, error, tmp_path, capsys):
-    (tmp_path / "bad.csv").write_bytes(text)
-    assert command(tmp_path / "bad.csv") == 2 and error in capsys.readouterr().err
+def test_a_clock_that_goes_round_is_refused(hours):
+    with pytest.raises(ValueError, match="clock seems to have gone round"):
+        one([f"{hour:02}:00" for hour in hours], range(len(hours)))
 
 
-def test_the_command_learns_and_explains_a_table(tmp_path, capsys):
-    rng = np.random.default_rng(0)
-    x, y = rng.normal([70, 120], 3, (60, 8, 2)), np.arange(60) % 2
-    x[:, 5, 0] += 40 * y
-    rows = [(f"p{s}", t, ["well", "worse"][y[s]], *x[s, t]) for s in range(60) for t in range(8)]
-    pd.DataFrame(rows, columns=["id", "t", "y", "pulse", "pressure"]).to_csv(tmp_path / "ward.csv", index=False)
-    assert (
-        command(tmp_path / "ward.csv") == 0 and "12 held-out series the model has AUC 1.000" in capsys.readouterr().out
-    )
-    scores = pd.read_csv(tmp_path / "out/scores.csv")
-    assert len(scores) == x.size and scores.groupby(["feature", "time"])["score"].mean().idxmax() == ("pulse", 5)
-    assert "pulse spiked to" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+@pytest.mark.parametrize("hours", [range(24), range(23, -1, -1), range(8, 40), [8, 21], [10, 11, 9]])
+def test_a_clock_that_does_not_is_read(hours):
+    table = pd.DataFrame({"id": 1, "t": [f"{hour:02}:00" for hour in hours], "a": hours, "b": 0})
+    assert read(table, label=None).x[0, :, 0].tolist() == sorted(hours)
+    long = read(table.melt(["id", "t"]), label=None, variable="variable", value="value")
+    assert long.x[0, :, 0].tolist() == sorted(hours)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_units_change_nothing(unit):
+    table = wide().assign(t=lambda t: t["t"].dt.day * 0.3, constant=0.1)
+    scaled = table.assign(t=table["t"] * unit, dose=table["dose"] * unit, constant=0.1 * unit)
+    expected = read(table, standardise=True, step=0.3)
+    data = read(scaled, standardise=True, step=0.3 * unit)
+    assert_allclose(data.x, expected.x, atol=1e-6)
+    assert_allclose(data.times, expected.times * unit)
+    assert_allclose(data.x[data.real].std(0), [1, 1, 0], atol=1e-6)
+
+
+def test_what_may_be_meant_is_read_with_a_warning():
+    with pytest.warns(UserWarning, match="'y' changes within only 1 of 12 series, such as 000"):
+        assert read(wide().assign(y=lambda t: t["y"].mask(t.index == 2, 1))).y.ndim == 2
+    with pytest.warns(UserWarning, match="'12%' at row 0, which is read as one of 2 categories"):
+        assert one([0, 1], ["12%", "15%"]).x.ravel().tolist() == [0, 1]
+    with pytest.warns(UserWarning, match="kept apart"):
+        assert read(wide().assign(id=lambda t: t["id"].replace({"000": "ab", "001": "AB"}))).lengths.size == 12
+
+
+def patients():
+    rows = [
+        ("a", 0, 70, None, 3, 64, "f"),
+        ("a", 1, 80, "ward", 3, None, None),
+        ("a", 2, 90, None, 1, 64, "f"),
+        ("b", 0, 60, "ICU", 7, 40, None),
+    ]
+    return pd.DataFrame(rows, columns=["id", "t", "pulse", "place", "bed", "age", "sex"])
+
+
+@pytest.mark.parametrize("form", ["wide", "long", "long, with static columns"])
+def test_categories_and_static_inputs(form):
+    table = patients().astype(object)
+    options = {"id": "id", "time": "t", "static": ["age", "sex"], "categorical": ["bed"], "test_fraction": None}
+    if form != "wide":
+        table = table.melt(["id", "t"] if form == "long" else ["id", "t", "age", "sex"])
+        options |= {"variable": "variable", "value": "value", "features": ["pulse", "place", "bed"]}
+    data = wx.datasets.from_frame(table, standardise=True, **options)
+    assert data.feature_names == ("pulse", "place", "bed")
+    assert data.categories == {"place": ("ICU", "ward", "(unknown)"), "bed": (*"01234567",), "sex": ("f", "(unknown)")}
+    assert data.test.x[data.test.real][:, 1:].tolist() == [[2, 3], [1, 3], [1, 1], [0, 7]]
+    assert_allclose(data.test.x[data.test.real][:, 0].std(), 1, rtol=1e-6)
+    assert {name: values.tolist() for name, values in data.extras(data.test[::-1]).items()} == {
+        "age": [40, 64],
+        "sex": [1, 0],
+    }
+
+
+def test_codes_are_never_averaged():
+    assert one([0.1, 0.2, 1.5], [3, 1, 3], step=1, categorical=["v"], repeated="mean").x.ravel().tolist() == [1, 3]
+    with pytest.raises(ValueError, match="repeated='first'"):
+        one([0, 0], [3, 1], categorical=["v"], repeated="mean")
+    assert one([0, 1], pd.Categorical(["low", "high"], ["low", "high"])).x.ravel().tolist() == [0, 1]
+
+
+def test_a_missing_static_number_takes_the_training_mean():
+    table = wide().assign(age=lambda t: t["id"].astype(int).mask(t["id"] == "003") ** 2)
+    with pytest.warns(UserWarning, match="1 of 12 series have no 'age', such as 003"):
+        data = wx.datasets.from_frame(table, id="id", time="t", static=["age"])
+    part = data.train if "003" in data.train.ids else data.test
+    expected = np.mean([int(name) ** 2 for name in data.train.ids if name != "003"])
+    assert_allclose(data.extras(part[part.ids == "003"])["age"], [expected])
+
+
+def test_a_data_set_shows_its_names_as_text():
+    table = patients().rename(columns={"pulse": "<b>pulse</b>", "age": "<i>age"})
+    page = wx.datasets.from_frame(table, id="id", time="t", static=["<i>age"])._repr_html_()
+    assert "&lt;b&gt;pulse" in page and "&lt;i&gt;age" in page and "<i>" not in page
+
+
+def test_memory_is_linear_in_the_rows_of_a_long_table():
+    def peak(variables):
+        index = pd.MultiIndex.from_product([range(50), range(20), range(variables)], names=["id", "t", "name"])
+        table = index.to_frame(index=False).assign(value=1.0)
+        tracemalloc.start()
+        read(table, label=None, variable="name", value="value")
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(50) < 12 * peak(5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as batch systems on Linux do")
+@pytest.mark.parametrize(("last", "error"), [(10**8, "GB of memory is free"), (10**12, "more than the limit")])
+def test_a_table_that_is_too_large_is_refused_under_a_memory_cap(last, error):
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**30, before[1]))
+    try:
+        with pytest.raises(ValueError, match=f"{error}.*longer step="):
+            one([0, last], [1, 2], step=1)
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)

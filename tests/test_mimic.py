@@ -30,7 +30,8 @@ def demo(real_data):
 
 @pytest.fixture(scope="module")
 def data(demo):
-    return wx.datasets.mimic3(demo, cache=False)
+    with pytest.warns(UserWarning, match="1 of the 68 stays have no vital sign"):
+        return wx.datasets.mimic3(demo, cache=False)
 
 
 def rows(folder, name):
@@ -91,6 +92,12 @@ def test_a_patient_stays_on_one_side_and_training_is_standardised(data):
     assert_allclose(known.std((0, 1)), 1, atol=1e-3)
 
 
+def test_a_stay_with_no_vital_signs_is_kept_with_the_training_mean(data):
+    vitals = np.concatenate([part.x[~part.measured[..., :8].any((1, 2)), :, :8] for part in (data.train, data.test)])
+    assert_array_equal(vitals, np.zeros((1, 48, 8)))
+
+
+@pytest.mark.filterwarnings("ignore:.*no vital sign")
 def test_the_full_databases_spelling_small_pieces_and_the_cache(demo, data, tmp_path, monkeypatch):
     for name in mimic._COLUMNS:
         header, body = gzip.decompress((demo / f"{name}.csv.gz").read_bytes()).split(b"\n", 1)

@@ -10,8 +10,11 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from inspect import signature
 from pathlib import Path
+from typing import Any
 
 from fastcore.script import anno_parser
 
@@ -19,8 +22,10 @@ from .. import __version__, datasets
 from .demo import run_demo
 from .table import explain_table
 from ..core.checks import one_of, whole_number
-from ..datasets.columns import decimal_mark
-from ..datasets.spreadsheets import read_sheet
+from ..datasets.cells import trimmed
+from ..datasets.columns import Layout, checked_table, find_sources
+from ..datasets.frames import table_decimal
+from ..datasets.table_files import read_table
 
 # %% ../../nbs/15_cli/02_commands.ipynb #e47acc95
 def demo(
@@ -50,16 +55,38 @@ def bench(
 
     print_benchmark(quick, device, profile, out or None)
 
+# %% ../../nbs/15_cli/02_commands.ipynb #ed51037e
+def _names(listed: str) -> tuple[str, ...]:
+    return tuple(name for name in map(trimmed, listed.split(",")) if name)
+
+
+def _step(text: str) -> float | str | None:
+    with suppress(ValueError):
+        return float(text)
+    return text or None
+
+
+def _dataset(path: str, layout: Layout, encoding: str, decimal: str, **options: Any) -> datasets.Dataset:
+    "The standardised series in a table file."
+    is_wide = layout.variable is None
+    columns = [*layout.roles.values()]
+    if is_wide:
+        columns += [*(layout.features or ()), *layout.static, *layout.categorical]
+    needed = [str(name) for name in dict.fromkeys(columns)]
+    table, separator = read_table(Path(path), needed, encoding or None, is_wide and layout.features is None)
+    table = checked_table(table, layout).astype({layout.id: object})  # ids sort as text, in any kind of file
+
+    mark = decimal or None
+    if separator == ";":
+        mark = table_decimal(table, layout, find_sources(table, layout), mark, point_is_usual=False)
+    return datasets.from_frame(table, **asdict(layout), standardise=True, decimal=mark, **options)
+
 # %% ../../nbs/15_cli/02_commands.ipynb #6e6f4ac1
-def _names(listed: str) -> list[str]:
-    return [name.strip() for name in listed.split(",") if name.strip()]
-
-
 def explain(
-    path: str,  # a CSV file
+    path: str,  # a CSV, .xlsx or Parquet file
     id: str = "",  # the column that says which series a row belongs to (required)
     time: str = "",  # the column of numbers, times or dates (required)
-    label: str = "",  # the column to predict (required)
+    label: str = "",  # the column to predict: classes, or a quantity (required)
     features: str = "",  # the features, separated by commas; by default all other columns
     variable: str = "",  # in a long table: the column that names the feature
     value: str = "",  # in a long table: the column that holds its value
@@ -67,39 +94,23 @@ def explain(
     repeated: str = "",  # how to combine values of one time: mean, sum, min, max, first or last
     decimal: str = "",  # a point or a comma, where the file leaves it in doubt
     dayfirst: str = "",  # true or false, for dates such as 01/02/2024
-    encoding: str = "",  # by default UTF-8
+    encoding: str = "",  # of a CSV file; by default UTF-8
     out: str = "winordx-report",  # the folder for the results
     seed: int = 0,
+    static: str = "",  # the columns with one value for each series, such as age, separated by commas
+    categorical: str = "",  # the columns whose numbers are codes, such as ward, separated by commas
 ) -> None:
     "Train a model on a table of series, and write a report on it."
     if not (id and time and label):
         raise ValueError("Name the columns with --id, --time and --label.")
-    wanted = [] if variable or value else _names(features)
-    table, separator = read_sheet(
-        Path(path), [name for name in (id, time, label, variable, value, *wanted) if name], encoding or None
-    )
-    numeric = [
-        table.iloc[:, i]
-        for i, name in enumerate(table.columns)
-        if name in (wanted or table.columns) and name not in (id, label, variable)
-    ]
-    data = datasets.from_frame(
-        table,
-        id=id,
-        time=time,
-        label=label,
-        features=_names(features) or None,
-        variable=variable or None,
-        value=value or None,
-        step=float(step) if re.fullmatch(r"\d*\.?\d+", step) else step or None,
-        repeated=repeated or None,
-        standardise=True,
-        decimal=decimal_mark(numeric, decimal or None, point_is_usual=separator != ";"),
-        dayfirst=one_of("--dayfirst", dayfirst.lower(), ("true", "false")) == "true" if dayfirst else None,
-        seed=seed,
+    chosen = _names(features) or None
+    layout = Layout(id, time, label, variable or None, value or None, chosen, _names(static), _names(categorical))
+    is_day_first = one_of("--dayfirst", dayfirst.lower(), ("true", "false")) == "true" if dayfirst else None
+    data = _dataset(
+        path, layout, encoding, decimal, step=_step(step), repeated=repeated or None, dayfirst=is_day_first, seed=seed
     )
     Path(out).mkdir(parents=True, exist_ok=True)
-    explain_table(data, Path(out), seed)
+    explain_table(data, Path(out), seed, label=label, declared_classes=label in layout.categorical)
 
 # %% ../../nbs/15_cli/02_commands.ipynb #020fd18c
 def reproduce(

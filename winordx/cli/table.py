@@ -14,68 +14,133 @@ import numpy as np
 import torch
 
 import winordx as wx
+from ..core.checks import ceil_div
 from ..core.series import Array, Split
+from ..datasets.categories import MOST_CLASSES
+from ..datasets.dataset import Dataset
+from ..models.classifiers import SavedModel
+from ..models.held_out import classifier_score, regression_score
+from ..models.table_model import outputs_for, trained_table_model
+from ..models.training import labelled_outputs
 
-# %% ../../nbs/15_cli/01_table.ipynb #6d5728cd
-def _as_classes(data: wx.datasets.Dataset) -> tuple[Split, Split]:
-    "Both parts, with labels from 0 and names for them."
-    parts = data.train, data.test
-    labels = np.unique(np.concatenate([np.ravel(np.asarray(part.y)) for part in parts]))
-    if not 2 <= len(labels) <= 20 or (labels % 1).any():
+# %% ../../nbs/15_cli/01_table.ipynb #1d853f2a
+def _labels(part: Split) -> Array:
+    "The labels of all series, or of all real steps."
+    labels = np.asarray(part.y)
+    return labels[part.real] if labels.ndim == 2 else labels
+
+
+def _with_task(data: Dataset, label: str, declared_classes: bool) -> Dataset:
+    "`data` with its classes named and numbered from 0, or as it is if the label is a quantity."
+    words = data.train.classes
+    values = np.union1d(_labels(data.train), _labels(data.test))
+    if len(data.train) < 8:
         raise ValueError(
-            f"The label must hold 2 to 20 classes, as words or whole numbers, but has {len(labels)} different values. "
-            "For a regression, train a model of your own and use wx.explain."
+            f"The table has {len(data.train) + len(data.test)} series. Training and testing take at least 10."
         )
-    names = tuple(data.train.classes[k] if data.train.classes else str(k) for k in labels.astype(int))
-    train, test = (replace(part, y=np.searchsorted(labels, np.asarray(part.y)), classes=names) for part in parts)
-    if len(train) < 8:
-        raise ValueError(f"The table has {len(train) + len(test)} series. Training and testing take at least 10.")
-    return train, test
-
-
-def _held_out(model: torch.nn.Module, test: Split) -> tuple[str, Array]:
-    "The model's score in words, and each series' highest probability of a class other than the first."
-    from sklearn.metrics import roc_auc_score
-
-    with torch.no_grad():
-        logits = torch.cat([model(batch) for batch in torch.tensor(test.x).float().split(64)])
-    p = (logits if logits.shape[2] > 1 else torch.cat([0 * logits, logits], 2)).softmax(2).numpy()
-    labels = np.asarray(test.y)
-    counted = test.real if labels.ndim == 2 else np.arange(p.shape[1]) == test.lengths[:, None] - 1
-    y = labels[counted] if labels.ndim == 2 else labels
-    right, commonest = np.mean(p[counted].argmax(1) == y), np.bincount(y).max() / len(y)
-    words = f"accuracy {right:.3f} (always the commonest class: {commonest:.3f})"
-    if len(present := np.unique(y)) > 1:
-        auc = np.mean([roc_auc_score(y == k, p[counted][:, k]) for k in present])
-        words = f"AUC {auc:.3f}, {words}" + (
-            ". That is little better than chance, so its explanations say little about the data" if auc < 0.6 else ""
+    if len(trained_on := np.unique(_labels(data.train))) == 1:
+        value = words[trained_on[0]] if words else trained_on[0].item()
+        raise ValueError(f"{label!r} is {value!r} in every training series, so there is nothing to learn.")
+    if words is None and (len(values) > MOST_CLASSES or (values % 1).any()):
+        return data
+    if len(values) > MOST_CLASSES and not declared_classes:
+        raise ValueError(
+            f"{label!r} has {len(values)} different texts, and a label takes 2 to {MOST_CLASSES} classes. "
+            "If they all are classes, name it in categorical=. If it is a quantity, write it as plain numbers."
         )
-    return f"On {len(test)} held-out series the model has {words}.", ((1 - p[..., 0]) * counted).max(1)
+    classes = tuple(words[int(value)] if words else str(int(value)) for value in values)
+
+    def numbered(part: Split) -> Split:
+        return replace(part, y=np.searchsorted(values, np.asarray(part.y)), classes=classes)
+
+    return replace(data, train=numbered(data.train), test=numbered(data.test))
+
+# %% ../../nbs/15_cli/01_table.ipynb #a070ba7c
+def _inputs_in_words(data: Dataset, names: list[str]) -> str:
+    return ", ".join(f"{name} (categories)" if name in data.categories else name for name in names)
 
 
-def explain_table(data: wx.datasets.Dataset, out: Path, seed: int = 0, epochs: int = 60, progress: bool = True) -> None:
+def _describe(data: Dataset, label: str) -> None:
+    train = data.train
+    features = _inputs_in_words(data, list(data.feature_names))
+    print(f"{len(train) + len(data.test)} series of up to {train.x.shape[1]} steps. Features: {features}.")
+    if data.static is not None:
+        print(f"Static: {_inputs_in_words(data, list(data.static.columns))}.")
+    if train.classes is None:
+        print(f"{label!r} is a quantity, so the model is a regression.")
+        return
+    explained = f" The probability explained is that of {train.classes[1]!r}." if len(train.classes) == 2 else ""
+    print(f"Classes: {', '.join(train.classes)}.{explained}")
+
+# %% ../../nbs/15_cli/01_table.ipynb #52be0897
+def _trained(data: Dataset, epochs: int, seed: int, progress: bool) -> SavedModel:
+    classes = data.train.classes
+    batch_size = min(100, max(8, len(data.train) // 20))
+    if classes is None or data.categories or data.static is not None:
+        n_classes = None if classes is None else len(classes)
+        return trained_table_model(data, n_classes, epochs=epochs, batch_size=batch_size, seed=seed, progress=progress)
+    model = wx.models.GRUClassifier(len(data.feature_names), n_classes=len(classes), seed=seed)
+    wx.models.fit(model, data.train, epochs=epochs, patience=12, batch_size=batch_size, seed=seed, progress=progress)
+    return model
+
+
+@torch.no_grad()
+def _held_out(model: SavedModel, data: Dataset) -> tuple[str, Array]:
+    "The model's score in words, and how much each held-out series has to explain."
+    test = data.test
+    batches = [test[rows] for rows in np.array_split(np.arange(len(test)), ceil_div(len(test), 64))]
+    outputs = torch.cat([labelled_outputs(outputs_for(model, data, batch), batch, True)[0] for batch in batches])
+    if test.classes is None:
+        training_mean = _labels(data.train).mean()
+        predictions = outputs[:, 0].numpy()
+        score = regression_score(predictions, _labels(test), training_mean, len(test))
+        interest = np.abs(predictions - training_mean)
+    else:
+        logits = outputs if outputs.shape[1] > 1 else torch.cat([torch.zeros_like(outputs), outputs], 1)
+        probabilities = logits.softmax(1).numpy()
+        score = classifier_score(probabilities, _labels(test), test.classes, len(test))
+        interest = 1 - probabilities[:, 0]
+    if np.asarray(test.y).ndim == 2:
+        interest = np.maximum.reduceat(interest, np.cumsum(test.lengths) - test.lengths)
+    return score, interest
+
+# %% ../../nbs/15_cli/01_table.ipynb #eab42746
+def _joined(first: Split, second: Split) -> Split:
+    arrays: dict[str, Any] = {
+        field: np.concatenate([values, vars(second)[field]])
+        for field, values in vars(first).items()
+        if isinstance(values, np.ndarray)
+    }
+    return replace(first, **arrays)
+
+
+def explain_table(
+    data: Dataset,
+    out: Path,
+    seed: int = 0,
+    epochs: int = 60,
+    progress: bool = True,
+    *,
+    label: str = "the label",  # its name, for messages
+    declared_classes: bool = False,  # allows more than 20 of them
+) -> None:
     "Train a GRU on `data`, say how good it is, and write the explanations of all its series to `out`."
-    train, test = _as_classes(data)
-    classes = train.classes or ()
-    print(
-        f"{len(train) + len(test)} series of up to {train.x.shape[1]} steps. Features: {', '.join(data.feature_names)}."
-    )
-    print(
-        f"Classes: {', '.join(classes)}."
-        + (f" The probability explained is that of {classes[1]!r}." * (len(classes) == 2))
-    )
-    model = wx.models.GRUClassifier(train.x.shape[2], n_classes=len(classes), seed=seed)
-    size = min(100, max(8, len(train) // 20))
-    wx.models.fit(model, train, epochs=epochs, patience=12, batch_size=size, seed=seed, progress=progress)
-    score, interest = _held_out(model, test)
+    data = _with_task(data, label, declared_classes)
+    _describe(data, label)
+    model = _trained(data, epochs, seed, progress)
+    score, interest = _held_out(model, data)
     print(score)
 
-    arrays: dict[str, Any] = {
-        k: np.concatenate([v, vars(train)[k]]) for k, v in vars(test).items() if isinstance(v, np.ndarray)
-    }
-    shown, at = np.argsort(-interest, kind="stable")[:3].tolist(), -1 if np.ndim(arrays["y"]) == 1 else None
+    series = _joined(data.test, data.train)
     report = wx.explain(
-        model, replace(test, **arrays), background=train, show=shown, at=at, seed=seed, progress=progress
+        model,
+        series,
+        background=data.train,
+        extras=data.extras(series),
+        show=np.argsort(-interest, kind="stable")[:3].tolist(),
+        at=-1 if np.asarray(series.y).ndim == 1 else None,
+        seed=seed,
+        progress=progress,
     )
     print(f"\n{report.episodes}\n")
     about = "The model is a GRU that was trained on this table. The series shown in full were held out."

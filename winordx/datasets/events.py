@@ -6,8 +6,6 @@
 __all__ = ['VOCABULARY', 'events', 'physionet2012_events']
 
 # %% ../../nbs/05_datasets/06_events.ipynb #db3223d8
-from typing import Any
-
 import numpy as np
 
 from ..core.checks import one_of
@@ -15,9 +13,9 @@ from ..core.preprocessing import carry_forward
 from ..core.series import Array, Split, pad_series
 from .dataset import Dataset
 from .files import Root
-from .physionet import FEATURES, HOURS, hourly, read_set
+from .physionet import FEATURES, HOURS, Stays, hourly, read_sets
 
-# %% ../../nbs/05_datasets/06_events.ipynb #31a99d7a
+# %% ../../nbs/05_datasets/06_events.ipynb #d3a1a3eb
 _PERIOD = 6
 _NORMAL = {  # name: (lowest, highest)
     "HR": (50, 110),
@@ -38,28 +36,58 @@ _NORMAL = {  # name: (lowest, highest)
     "Bilirubin": (-np.inf, 2),
 }
 _AGES = ("age under 50", "age 50 to 64", "age 65 to 79", "age 80 or over")
-VOCABULARY = ("removed", *_AGES, "ventilation begun", *(f"{n} {s}" for n in _NORMAL for s in ("low", "normal", "high")))
+_CHANGES = tuple(f"{name} {level}" for name in _NORMAL for level in ("low", "normal", "high"))
+VOCABULARY = ("removed", *_AGES, "ventilation begun", *_CHANGES)
+
+# %% ../../nbs/05_datasets/06_events.ipynb #ef2f4e4a
+def _age_tokens(periods: Array) -> Array:
+    age = np.nan_to_num(periods[:, -1, FEATURES.index("Age")], nan=65)
+    tokens = np.zeros((*periods.shape[:2], 1), np.int64)
+    tokens[:, 0, 0] = VOCABULARY.index(_AGES[0]) + np.digitize(age, [50, 65, 80])
+    return tokens
+
+
+def _ventilation_tokens(periods: Array) -> Array:
+    ventilated = periods[..., [FEATURES.index("MechVent")]] == 1
+    return VOCABULARY.index("ventilation begun") * np.diff(ventilated, axis=1, prepend=False)
+
+
+def _change_tokens(periods: Array) -> Array:
+    values = periods[..., [FEATURES.index(name) for name in _NORMAL]]
+    lowest, highest = np.array(list(_NORMAL.values())).T
+    level = 1 - (values < lowest) + (values > highest)  # 0 is low, 1 normal and 2 high
+    changed = np.diff(level, axis=1, prepend=1) != 0
+    low_tokens = np.array([VOCABULARY.index(f"{name} low") for name in _NORMAL])
+    return (low_tokens + level) * changed
 
 
 def events(grid: Array) -> tuple[list[Array], list[Array]]:
     "The tokens of each stay in an hourly grid, and the hour at which each one's period begins."
-    periods = np.ma.masked_invalid(grid).reshape(len(grid), HOURS // _PERIOD, _PERIOD, -1).mean(2).filled(np.nan)
-    known = carry_forward(periods)
-    values, (low, high) = known[..., [FEATURES.index(name) for name in _NORMAL]], np.array(list(_NORMAL.values())).T
-    state = 1 - (values < low) + (values > high)
-    tokens = np.zeros((*state.shape[:2], 2 + len(_NORMAL)), np.int64)
-    tokens[:, 0, 0] = 1 + np.digitize(np.nan_to_num(known[:, -1, FEATURES.index("Age")], nan=65), [50, 65, 80])
-    tokens[..., 1] = 5 * np.diff(known[..., FEATURES.index("MechVent")] == 1, axis=1, prepend=False)
-    tokens[..., 2:] = (6 + 3 * np.arange(len(_NORMAL)) + state) * (np.diff(state, axis=1, prepend=1) != 0)
-    return [stay[stay > 0] for stay in tokens], [_PERIOD * stay.nonzero()[0] for stay in tokens]
+    by_period = np.ma.masked_invalid(grid).reshape(len(grid), HOURS // _PERIOD, _PERIOD, -1)
+    periods = carry_forward(by_period.mean(2).filled(np.nan))
+    slots = np.concatenate([_age_tokens(periods), _ventilation_tokens(periods), _change_tokens(periods)], axis=2)
+    tokens = [stay[stay > 0] for stay in slots]
+    hours = [_PERIOD * stay.nonzero()[0] for stay in slots]
+    return tokens, hours
+
+# %% ../../nbs/05_datasets/06_events.ipynb #89d3da48
+def _as_tokens(stays: Stays) -> Split:
+    tokens, hours = events(hourly(stays.ids, stays.rows))
+    x, lengths = pad_series("x", tokens)
+    times, _ = pad_series("times", hours)
+    return Split(
+        x[..., None],
+        y=stays.died,
+        lengths=lengths,
+        feature_names=("event",),
+        ids=stays.ids,
+        times=times,
+        time_unit="event",
+        vocabulary=VOCABULARY,
+    )
 
 
 def physionet2012_events(root: Root = None, *, test: str = "b") -> Dataset:
     "The stays of `physionet2012` as tokens, with `times` in hours and a `vocabulary`. Token 0 means removed."
-    parts = []
-    for ids, rows, died in read_set(root, "a", one_of("test", test, ("b", "c"))):
-        tokens, hours = events(hourly(ids, rows))
-        x, lengths = pad_series("x", tokens)
-        known: dict[str, Any] = {"times": pad_series("times", hours)[0], "y": died, "lengths": lengths, "ids": ids}
-        parts.append(Split(x[..., None], feature_names=("event",), time_unit="event", vocabulary=VOCABULARY, **known))
-    return Dataset(*parts, name="physionet2012_events")
+    sets = read_sets(root, "a", one_of("test", test, ("b", "c")))
+    return Dataset(*map(_as_tokens, sets), name="physionet2012_events")

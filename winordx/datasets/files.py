@@ -32,24 +32,24 @@ class Source:
 
     def find(self, root: Root, *names: str) -> Path | None:
         "The first of `names` that exists."
-        return next((path for folder in self.folders(root) for name in names if (path := folder / name).exists()), None)
+        candidates = (folder / name for folder in self.folders(root) for name in names)
+        return next((path for path in candidates if path.exists()), None)
 
     def fetch(self, root: Root, wanted: Mapping[str, tuple[str, ...]]) -> dict[str, Path]:
         "The path of each wanted file, or of one of its unpacked forms. What is missing is downloaded."
         import pooch
 
-        found = {name: path for name, forms in wanted.items() if (path := self.find(root, name, *forms))}
+        paths = {name: path for name, forms in wanted.items() if (path := self.find(root, name, *forms))}
+        missing = [name for name in wanted if name not in paths]
         folder = self.folders(root)[0]
-        for name in wanted:
-            if name not in found:
-                try:
-                    known = f"sha256:{self.hashes[name]}"
-                    found[name] = Path(pooch.retrieve(self.url + name, known, name, folder, progressbar=True))
-                except (OSError, ValueError) as error:
-                    missing = ", ".join(other for other in wanted if other not in found)
-                    raise FileNotFoundError(
-                        f"Could not find or download {missing}. Get them from {self.url} and put them in {folder}, "
-                        f"or name the folder that holds them with root= or WINORDX_DATA.\n"
-                        f"The download failed with: {error}"
-                    ) from error
-        return found
+        for done, name in enumerate(missing):
+            checksum = f"sha256:{self.hashes[name]}"
+            try:
+                paths[name] = Path(pooch.retrieve(self.url + name, checksum, name, folder, progressbar=True))
+            except (OSError, ValueError) as error:
+                raise FileNotFoundError(
+                    f"Could not find or download {', '.join(missing[done:])}. Get them from {self.url} and put them "
+                    f"in {folder}, or name the folder that holds them with root= or WINORDX_DATA.\n"
+                    f"The download failed with: {error}"
+                ) from error
+        return paths

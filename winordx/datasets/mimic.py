@@ -8,6 +8,7 @@ __all__ = ['mimic3']
 # %% ../../nbs/05_datasets/08_mimic.ipynb #f07a9dc0
 import gzip
 import os
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,7 +27,7 @@ from .dataset import Dataset, hold_out
 from .files import Root
 from .physionet import HOURS
 
-# %% ../../nbs/05_datasets/08_mimic.ipynb #468bd7cf
+# %% ../../nbs/05_datasets/08_mimic.ipynb #2c3f76a2
 _VITALS = {  # name: (unit, highest, item ids)
     "heart rate": ("bpm", 300, [211, 220045]),
     "systolic pressure": ("mmHg", 400, [51, 442, 455, 6701, 220179, 220050]),
@@ -37,7 +38,10 @@ _VITALS = {  # name: (unit, highest, item ids)
     "SpO2": ("%", 100, [646, 220277]),
     "bedside glucose": ("mg/dL", np.inf, [807, 811, 1529, 3745, 3744, 225664, 220621, 226537]),
 }
-_FAHRENHEIT, _CELSIUS = [223761, 678], [223762, 676]
+_FAHRENHEIT = [223761, 678]
+_CELSIUS = [223762, 676]
+
+# %% ../../nbs/05_datasets/08_mimic.ipynb #468bd7cf
 _LABS = {  # name: (unit, item ids)
     "anion gap": ("mEq/L", [50868]),
     "albumin": ("g/dL", [50862]),
@@ -78,30 +82,33 @@ _ROWS = 500_000
 def _table(folder: Path, name: str) -> tuple[Path, dict[str, str]]:
     "A table's file, and the lower-case name of each wanted column by its name in the file."
     files = {path.name.upper(): path for path in folder.glob("*")}
-    if (path := files.get(f"{name}.CSV") or files.get(f"{name}.CSV.GZ")) is None:
+    path = files.get(f"{name}.CSV") or files.get(f"{name}.CSV.GZ")
+    if path is None:
         raise FileNotFoundError(
             f"{folder} has no {name}.csv or {name}.csv.gz. MIMIC-III is at "
             f"https://physionet.org/content/mimiciii/1.4/, and these of its tables are needed: {', '.join(_COLUMNS)}."
         )
     try:
-        header = {column: column.strip().lower() for column in pd.read_csv(path, nrows=0).columns}
+        header = {written: written.strip().lower() for written in pd.read_csv(path, nrows=0).columns}
     except (ValueError, OSError, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is damaged or not a table: {error}") from error
     if missing := [column.upper() for column in _COLUMNS[name] if column not in header.values()]:
         raise ValueError(f"{path} has no column {', '.join(missing)}.")
-    return path, {own: column for own, column in header.items() if column in _COLUMNS[name]}
+    return path, {written: column for written, column in header.items() if column in _COLUMNS[name]}
 
-
+# %% ../../nbs/05_datasets/08_mimic.ipynb #51cdd98c
 def _pieces(folder: Path, name: str, progress: Progress = False) -> Iterator[pd.DataFrame]:
     path, columns = _table(folder, name)
     texts = ("gender", "ethnicity", "dob", "time")
-    types: dict[Any, Any] = {own: object if column.endswith(texts) else float for own, column in columns.items()}
-    with path.open("rb") as file, progress_bar(progress, path.stat().st_size >> 20, name, "MB") as bar:
+    types: dict[Any, Any] = {
+        written: object if column.endswith(texts) else float for written, column in columns.items()
+    }
+    with path.open("rb") as file, progress_bar(progress, path.stat().st_size // 2**20, name, "MB") as bar:
         source: Any = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
         try:
             for piece in pd.read_csv(source, usecols=list(columns), dtype=types, chunksize=_ROWS):
                 yield piece.rename(columns=columns)
-                bar.update((file.tell() >> 20) - bar.n)
+                bar.update(file.tell() // 2**20 - bar.n)
         except (ValueError, OSError, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is damaged: {error}") from error
 
@@ -115,48 +122,63 @@ def _seconds(name: str, times: "pd.Series[Any]") -> Array:
     return np.where(np.isnat(dates), np.nan, dates.astype(np.int64))
 
 # %% ../../nbs/05_datasets/08_mimic.ipynb #370a7a31
+_DATES = {"intime": "ICUSTAYS", "outtime": "ICUSTAYS", "dob": "PATIENTS", "deathtime": "ADMISSIONS"}
+
+
 def _cohort(folder: Path) -> pd.DataFrame:
-    patients, admissions, stays = (pd.concat(_pieces(folder, name)) for name in ("PATIENTS", "ADMISSIONS", "ICUSTAYS"))
-    stays = stays.merge(patients, on="subject_id").merge(admissions, on="hadm_id").sort_values("icustay_id")
-    for column, table in {
-        "intime": "ICUSTAYS",
-        "outtime": "ICUSTAYS",
-        "dob": "PATIENTS",
-        "deathtime": "ADMISSIONS",
-    }.items():
+    stays = pd.concat(_pieces(folder, "ICUSTAYS"))
+    stays = stays.merge(pd.concat(_pieces(folder, "PATIENTS")), on="subject_id")
+    stays = stays.merge(pd.concat(_pieces(folder, "ADMISSIONS")), on="hadm_id").sort_values("icustay_id")
+    for column, table in _DATES.items():
         stays[column] = _seconds(table, stays[column])
+
     origin = stays["ethnicity"].fillna("").str.strip().str.upper()
     stays["ethnicity"] = sum((code + 1) * origin.str.startswith(name) for code, name in enumerate(_ETHNICITIES))
     stays["male"] = stays["gender"].str.strip() == "M"
     stays["age"] = (stays["intime"] - stays["dob"]) / (365.2425 * 86400)
     stays["first stay"] = stays["intime"] == stays.groupby("hadm_id")["intime"].transform("min")
     stays["died"] = stays["deathtime"].between(stays["intime"], stays["outtime"])
-    stays = stays[stays["age"].between(18, 90, "left") & (stays["outtime"] - stays["intime"] >= 3600 * HOURS)]
+
+    is_adult = stays["age"].between(18, 90, "left")
+    is_long_enough = stays["outtime"] - stays["intime"] >= 3600 * HOURS
+    stays = stays[is_adult & is_long_enough]
     if stays.empty:
         raise ValueError(f"{folder} holds no adult's ICU stay of {HOURS} hours or more.")
     return stays.reset_index(drop=True)
 
-# %% ../../nbs/05_datasets/08_mimic.ipynb #9100b576
-def _usable(rows: pd.DataFrame, features: dict[int, int]) -> pd.DataFrame:
-    rows = rows[rows["itemid"].isin(features)]
-    feature, value = rows["itemid"].map(features).to_numpy(int), rows["valuenum"].to_numpy()
-    fahrenheit, celsius = (rows["itemid"].isin(items).to_numpy() for items in (_FAHRENHEIT, _CELSIUS))
-    highest = np.array([*(bound for _, bound, _ in _VITALS.values()), *[np.inf] * len(_LABS)])[feature]
-    possible = (value > 0) & (value >= 70 * fahrenheit + 10 * celsius) & (value <= np.where(fahrenheit, 120, highest))
-    rows = rows.assign(feature=feature, value=np.where(fahrenheit, (value - 32) / 1.8, value))[possible]
-    return rows[rows["error"] != 1] if "error" in rows else rows
+# %% ../../nbs/05_datasets/08_mimic.ipynb #ef2942c5
+_VITAL_OF_ITEM = {item: _MEASURED.index(name) for name, (_, _, items) in _VITALS.items() for item in items}
+_LAB_OF_ITEM = {item: _MEASURED.index(name) for name, (_, items) in _LABS.items() for item in items}
+_HIGHEST = np.array([highest for _, highest, _ in _VITALS.values()] + [np.inf] * len(_LABS))
 
 
+def _usable(rows: pd.DataFrame, feature_of_item: dict[int, int]) -> pd.DataFrame:
+    "The rows with a possible value of a feature, with `feature` and `value` added."
+    rows = rows[rows["itemid"].isin(feature_of_item)]
+    if "error" in rows:
+        rows = rows[rows["error"] != 1]
+    feature = rows["itemid"].map(feature_of_item).to_numpy(int)
+    value = rows["valuenum"].to_numpy()
+    in_fahrenheit = rows["itemid"].isin(_FAHRENHEIT).to_numpy()
+    in_celsius = rows["itemid"].isin(_CELSIUS).to_numpy()
+
+    lowest = np.select([in_fahrenheit, in_celsius], [70, 10], 0)
+    highest = np.where(in_fahrenheit, 120, _HIGHEST[feature])
+    possible = (value > 0) & (value >= lowest) & (value <= highest)
+    return rows.assign(feature=feature, value=np.where(in_fahrenheit, (value - 32) / 1.8, value))[possible]
+
+# %% ../../nbs/05_datasets/08_mimic.ipynb #c02482f1
 def _hourly(folder: Path, stays: pd.DataFrame, progress: Progress) -> Array:
     "(stay, hour, feature), in the original units; NaN where nothing was measured."
-    shape = len(stays), HOURS, len(_MEASURED)
-    total, count = np.zeros(shape), np.zeros(shape, np.int32)
-    items = {name: entry[-1] for table in (_VITALS, _LABS) for name, entry in table.items()}
-    for name, key, names in [("LABEVENTS", "subject_id", list(_LABS)), ("CHARTEVENTS", "icustay_id", list(_VITALS))]:
-        features = {int(item): _MEASURED.index(one) for one in names for item in np.asarray(items[one])}
-        for piece in _pieces(folder, name, progress):
-            rows = _usable(piece, features).merge(stays[[key, "intime"]].reset_index(names="stay"), on=key)
-            hour = (_seconds(name, rows["charttime"]) - rows["intime"].to_numpy()) // 3600
+    shape = (len(stays), HOURS, len(_MEASURED))
+    total = np.zeros(shape)
+    count = np.zeros(shape, np.int32)
+    sources = [("LABEVENTS", "subject_id", _LAB_OF_ITEM), ("CHARTEVENTS", "icustay_id", _VITAL_OF_ITEM)]
+    for table, key, feature_of_item in sources:
+        admitted = stays[[key, "intime"]].reset_index(names="stay")
+        for piece in _pieces(folder, table, progress):
+            rows = _usable(piece, feature_of_item).merge(admitted, on=key)
+            hour = (_seconds(table, rows["charttime"]) - rows["intime"].to_numpy()) // 3600
             rows = rows.assign(hour=hour)[(hour >= 0) & (hour < HOURS)]
             cell = tuple(rows[axis].to_numpy(int) for axis in ("stay", "hour", "feature"))
             np.add.at(total, cell, rows["value"].to_numpy())
@@ -184,6 +206,37 @@ def _read(folder: Path, progress: Progress) -> Split:
     )
 
 
+def _cached(folder: Path, cache: bool | str | os.PathLike[str], progress: Progress) -> Split:
+    import pooch
+
+    files = [_table(folder, name)[0] for name in _COLUMNS]
+    if not cache:
+        return _read(folder, progress)
+    key = digest([_READER, *([str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files)])
+    path = Path(pooch.os_cache("winordx") if isinstance(cache, bool) else cache, f"mimic3-{key[:16]}.wx")
+    with suppress(OSError, ValueError):  # not there, or damaged
+        return read(path)[1]
+    stays = _read(folder, progress)
+    write(path, "mimic3", stays)
+    return stays
+
+# %% ../../nbs/05_datasets/08_mimic.ipynb #b78ea9eb
+def _warn_of_stays_without_vitals(stays: Split) -> None:
+    has_no_vitals = np.isnan(stays.x[..., : len(_VITALS)]).all((1, 2))
+    if has_no_vitals.any():
+        warnings.warn(
+            f"{has_no_vitals.sum():,} of the {len(stays):,} stays have no vital sign in their first {HOURS} hours. "
+            "They are kept, with the training mean for every vital sign. "
+            f"To leave them out of a part, use part[part.measured[..., :{len(_VITALS)}].any((1, 2))].",
+            stacklevel=3,
+        )
+
+
+def _filled(part: Split, train: Split) -> Split:
+    raw = carry_forward(part.x)
+    return replace(part, x=standardised(raw, carry_forward(train.x)), raw=raw, measured=~np.isnan(part.x))
+
+
 def mimic3(
     root: Root = None,  # the folder with the publisher's CSV files; by default mimic3/ in `WINORDX_DATA`
     *,
@@ -192,23 +245,15 @@ def mimic3(
     progress: Progress = "auto",
 ) -> Dataset:
     "Hourly ICU stays from MIMIC-III or its demo, labelled by death during the stay."
-    import pooch
-
-    if not (base := root or os.environ.get("WINORDX_DATA")):
+    seed = whole_number("seed", seed, 0)
+    root = root or os.environ.get("WINORDX_DATA")
+    if not root:
         raise ValueError("Say where the MIMIC-III files are, with root= or as mimic3/ in WINORDX_DATA.")
-    folder = Path(base).expanduser().resolve()
-    folder = folder / "mimic3" if (folder / "mimic3").is_dir() else folder
-    files = [_table(folder, name)[0] for name in _COLUMNS]
-    key = digest([_READER, *([str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files)])
-    path = Path(pooch.os_cache("winordx") if isinstance(cache, bool) else cache, f"mimic3-{key[:16]}.wx")
-    stays = None
-    with suppress(OSError, ValueError):  # not there, or damaged
-        stays = read(path)[1] if cache else None
-    if stays is None:
-        stays = _read(folder, progress)
-        if cache:
-            write(path, "mimic3", stays)
-    parts = hold_out(stays, 0.2, whole_number("seed", seed, 0))
-    raws = [carry_forward(part.x) for part in parts]
-    filled = (replace(p, x=standardised(raw, raws[0]), raw=raw, measured=~np.isnan(p.x)) for p, raw in zip(parts, raws))
-    return Dataset(*filled, name="mimic3")
+    folder = Path(root).expanduser().resolve()
+    if (folder / "mimic3").is_dir():
+        folder = folder / "mimic3"
+
+    stays = _cached(folder, cache, progress)
+    _warn_of_stays_without_vitals(stays)
+    train, test = hold_out(stays, 0.2, seed)
+    return Dataset(_filled(train, train), _filled(test, train), name="mimic3")

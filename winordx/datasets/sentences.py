@@ -14,7 +14,8 @@ import pandas as pd
 from .files import Root, Source
 
 # %% ../../nbs/05_datasets/07_sentences.ipynb #e599ff9b
-_ARCHIVE, _FOLDER = "sentiment+labelled+sentences.zip", "sentiment labelled sentences"
+_ARCHIVE = "sentiment+labelled+sentences.zip"
+_FOLDER = "sentiment labelled sentences"
 _FILES = {"amazon": "amazon_cells_labelled.txt", "imdb": "imdb_labelled.txt", "yelp": "yelp_labelled.txt"}
 SENTENCES = Source(
     "sentiment",
@@ -23,15 +24,21 @@ SENTENCES = Source(
 )
 
 
+def _folder(root: Root) -> Path | zipfile.Path:
+    "Where the three files lie: in the archive, in its unpacked folder, or loose."
+    path = SENTENCES.fetch(root, {_ARCHIVE: (_FOLDER, _FILES["imdb"])})[_ARCHIVE]
+    if path.suffix == ".zip":
+        return zipfile.Path(path, f"{_FOLDER}/")
+    return path if path.is_dir() else path.parent
+
+
 def sentiment(root: Root = None) -> pd.DataFrame:
     "The sentences, as `text`, `label` (1 is positive) and `source`. `root` is as for `physionet2012`."
-    path = SENTENCES.fetch(root, {_ARCHIVE: (_FOLDER, _FILES["imdb"])})[_ARCHIVE]
-    folder: Path | zipfile.Path = (
-        zipfile.Path(path, f"{_FOLDER}/") if path.suffix == ".zip" else path if path.is_dir() else path.parent
-    )
+    folder = _folder(root)
     rows = []
     for source, name in _FILES.items():
-        for number, line in enumerate((folder / name).read_text(encoding="utf-8-sig").split("\n"), 1):
+        lines = (folder / name).read_text(encoding="utf-8-sig").split("\n")
+        for number, line in enumerate(lines, 1):
             text, tab, label = line.rstrip().rpartition("\t")
             if tab and label in ("0", "1"):
                 rows.append((text.strip(), int(label), source))

@@ -19,10 +19,14 @@ from .dataset import Dataset, from_arrays
 def _background(rng: np.random.Generator, series: int, steps: int) -> Array:
     from scipy.signal import butter, lfilter  # slow to import, and needed only here
 
-    u = rng.uniform(0, 0.5, (series, steps + 2, 3))
-    drive = 1.5 * u[:, :-2] * u[:, 2:] + [0.5, 0.5, 0.1]
-    x = np.stack([lfilter([1], [1, -c0], drive[..., f]) for f, c0 in enumerate([0.5, 0.5, 0.3])], -1)
-    x += rng.normal(0, 0.001, x.shape) + np.outer(np.arange(steps), [0.003, 0.065, 0])
+    inputs = rng.uniform(0, 0.5, (series, steps + 2, 3))
+    drive = 1.5 * inputs[:, :-2] * inputs[:, 2:] + [0.5, 0.5, 0.1]  # c1 for each feature
+    processes = [lfilter([1], [1, -c0], drive[..., feature]) for feature, c0 in enumerate([0.5, 0.5, 0.3])]
+    x = np.stack(processes, axis=-1)
+
+    noise = rng.normal(0, 0.001, x.shape)
+    trend = np.outer(np.arange(steps), [0.003, 0.065, 0])
+    x += noise + trend
     x = x / np.ptp(x, axis=1, keepdims=True) - [0, 0, 0.5]
     return lfilter(*butter(6, 6.8, fs=30), x, axis=1)
 
@@ -35,17 +39,21 @@ def delayed_spike(
     seed: int = 0,
 ) -> Dataset:
     "Series whose label turns on `delay` steps after the first spike in feature 0."
-    series, steps = whole_number("n_series", n_series, 2), whole_number("n_steps", n_steps, 2)
+    series = whole_number("n_series", n_series, 2)
+    steps = whole_number("n_steps", n_steps, 2)
     if whole_number("delay", delay, 0) >= steps:
         raise ValueError(f"delay={delay} leaves no label to change in {steps} steps. Use less, or raise n_steps.")
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     x = _background(rng, series, steps)
-    counts = rng.poisson(3, (series, 1, 3)) * (rng.random((series, 1, 3)) < 0.3)
-    spikes = rng.random(x.shape).argsort(1) < counts
-    first = np.where(spikes[..., 0].any(1), spikes[..., 0].argmax(1), steps)[:, None]
-    y = np.arange(steps) >= first + delay
+    spike_counts = rng.poisson(3, (series, 1, 3)) * (rng.random((series, 1, 3)) < 0.3)
+    spikes = rng.random(x.shape).argsort(1) < spike_counts  # at distinct random steps
+
+    causes = spikes[..., 0]
+    first_spike = np.where(causes.any(1), causes.argmax(1), steps)[:, None]
+    y = np.arange(steps) >= first_spike + delay
     truth = np.zeros(x.shape, bool)
-    truth[..., 0] = (np.arange(steps) == first) & y[:, -1:]
+    truth[..., 0] = (np.arange(steps) == first_spike) & y[:, -1:]
+
     data = from_arrays((x + 1.5 * spikes).astype(np.float32), y.astype(np.int64), truth=truth, seed=seed)
     return replace(data, name="delayed_spike" if delay else "spike")
 
@@ -54,25 +62,44 @@ def spike(*, n_series: int = 3000, n_steps: int = 80, seed: int = 0) -> Dataset:
     "Series whose label turns on at the first spike in feature 0."
     return delayed_spike(delay=0, n_series=n_series, n_steps=n_steps, seed=seed)
 
-# %% ../../nbs/05_datasets/01_synthetic.ipynb #c96dfd3d
+# %% ../../nbs/05_datasets/01_synthetic.ipynb #8b628de6
 _MEANS = np.array([[0.1, 1.6, 0.5], [-0.1, -0.4, -1.5]])
 
 
+def _hidden_states(rng: np.random.Generator, series: int, steps: int) -> Array:
+    "(series, time): 0 or 1."
+    states = np.empty((series, steps), np.int64)
+    states[:, 0] = rng.random(series) < 0.5
+    dwell = np.zeros(series)
+    for step in range(1, steps):
+        previous = states[:, step - 1]
+        states[:, step] = rng.random(series) < np.where(previous, 0.95 - dwell / 500, 0.05)
+        dwell = np.where(states[:, step] == previous, dwell + 1, 0)
+    return states
+
+
+def _observations(rng: np.random.Generator, states: Array) -> Array:
+    "(series, time, feature): Gaussian, with each state's means and covariance."
+    covariance = np.stack([0.801 * np.eye(3)] * 2)
+    for hidden in (0, 1):  # feature 0 varies slightly with the feature that the label follows
+        covariance[hidden, 0, 1 + hidden] = 0.01
+        covariance[hidden, 1 + hidden, 0] = 0.01
+    independent = rng.normal(size=(*states.shape, 3))
+    return _MEANS[states] + np.einsum("stij,stj->sti", np.linalg.cholesky(covariance)[states], independent)
+
+# %% ../../nbs/05_datasets/01_synthetic.ipynb #d8f2c280
 def state(*, n_series: int = 1000, n_steps: int = 200, seed: int = 0) -> Dataset:
     "Series from a hidden Markov model, whose label follows one feature or another."
-    series, steps = whole_number("n_series", n_series, 2), whole_number("n_steps", n_steps, 2)
+    series = whole_number("n_series", n_series, 2)
+    steps = whole_number("n_steps", n_steps, 2)
     rng = np.random.default_rng(whole_number("seed", seed, 0))
-    hidden = np.empty((series, steps), np.int64)
-    hidden[:, 0], dwell = rng.random(series) < 0.5, np.zeros(series)
-    for t in range(1, steps):
-        hidden[:, t] = rng.random(series) < np.where(hidden[:, t - 1], 0.95 - dwell / 500, 0.05)
-        dwell = np.where(hidden[:, t] == hidden[:, t - 1], dwell + 1, 0)
+    states = _hidden_states(rng, series, steps)
+    x = _observations(rng, states)
 
-    covariance = np.stack([0.801 * np.eye(3)] * 2)
-    covariance[0, 0, 1] = covariance[0, 1, 0] = covariance[1, 0, 2] = covariance[1, 2, 0] = 0.01
-    noise = np.einsum("stij,stj->sti", np.linalg.cholesky(covariance)[hidden], rng.normal(size=(series, steps, 3)))
-    x = _MEANS[hidden] + noise
-    own = np.arange(3) == 1 + hidden[..., None]
-    y = rng.random((series, steps)) < expit(2 * (x * own).sum(-1))
-    truth = own & (np.diff(hidden, prepend=-1) != 0)[..., None]
-    return replace(from_arrays(x.astype(np.float32), y.astype(np.int64), truth=truth, seed=seed), name="state")
+    is_followed = np.arange(3) == 1 + states[..., None]
+    y = rng.random((series, steps)) < expit(2 * (x * is_followed).sum(-1))
+    state_changed = np.diff(states, prepend=-1) != 0
+    truth = is_followed & state_changed[..., None]
+
+    data = from_arrays(x.astype(np.float32), y.astype(np.int64), truth=truth, seed=seed)
+    return replace(data, name="state")

@@ -20,18 +20,19 @@ def against_truth(
     from scipy.stats import rankdata  # slow to import, and needed only here
     from sklearn.metrics import auc, average_precision_score, precision_recall_curve
 
-    time = np.arange(scores.shape[1])[:, None]
-    counted = np.broadcast_to(
-        (time > 0) if lengths is None else (time > 0) & (time < lengths[:, None, None]), scores.shape
-    )
-    true = (truth.astype(bool) & counted).reshape(len(scores), -1)
-    if not true.any():
+    series, steps, _ = scores.shape
+    lengths = np.full(series, steps) if lengths is None else lengths
+    step = np.arange(steps)[:, None]
+    counted = np.broadcast_to((step > 0) & (step < lengths[:, None, None]), scores.shape)
+    is_true = (truth.astype(bool) & counted).reshape(series, -1)
+    if not is_true.any():
         raise ValueError("truth marks no cell after step 0, so there is nothing to rank.")
+
     precision, recall, _ = precision_recall_curve(truth[counted], scores[counted])
-    falling = np.where(counted, -scores, np.inf).reshape(len(scores), -1)
+    best_first = np.where(counted, -scores, np.inf).reshape(series, -1)
     return {
         "auprc": float(auc(recall, precision)),
         "average_precision": float(average_precision_score(truth[counted], scores[counted])),
-        "mean_rank": float(rankdata(falling, "min", axis=1)[true].mean()),
-        "mean_average_rank": float(rankdata(falling, "average", axis=1)[true].mean()),
+        "mean_rank": float(rankdata(best_first, "min", axis=1)[is_true].mean()),
+        "mean_average_rank": float(rankdata(best_first, "average", axis=1)[is_true].mean()),
     }

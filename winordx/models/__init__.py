@@ -2,6 +2,7 @@
 
 from winordx.models.classifiers import ConvClassifier, GRUClassifier, LSTMClassifier
 from winordx.models.generators import CarryGenerator, GRUGenerator, MarginalGenerator
+from winordx.models.table_model import TableModel as TableModel  # not public, but `load` must know it
 from winordx.models.training import fit
 from winordx.models.transformer import TransformerClassifier
 

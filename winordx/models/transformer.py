@@ -12,6 +12,13 @@ from torch import Tensor, nn
 from ..core.checks import whole_number
 from .classifiers import Classifier, seeded
 
+# %% ../../nbs/06_models/03_transformer.ipynb #d30f5f58
+def _place_codes(steps: int, width: int, device: torch.device) -> Tensor:
+    "(steps, width)"
+    frequencies = torch.logspace(0, -3, width // 2, device=device)
+    angles = torch.arange(steps, device=device)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], 1)
+
 # %% ../../nbs/06_models/03_transformer.ipynb #a4c3abdd
 class TransformerClassifier(Classifier):
     "Classifies series of tokens, given as (series, time) or (series, time, 1). Token 0 stands for a removed one."
@@ -43,14 +50,17 @@ class TransformerClassifier(Classifier):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         tokens = x.squeeze(2) if x.ndim == 3 else x
+        steps = tokens.shape[1]
         if self.training:
             tokens = tokens * (torch.rand(tokens.shape, device=x.device) >= self.dropout)
-        states, place = self.embedding(tokens), torch.arange(tokens.shape[1], device=x.device)
-        angles = place[:, None] * torch.logspace(0, -3, states.shape[2] // 2, device=x.device)
-        states = states + torch.cat([angles.sin(), angles.cos()], 1)
-        padding = None if lengths is None or lengths.min() == len(place) else place >= lengths.to(x.device)[:, None]
+        states = self.embedding(tokens) + _place_codes(steps, self.embedding.embedding_dim, x.device)
+
+        padding = None
+        if lengths is not None and lengths.min() < steps:
+            padding = torch.arange(steps, device=x.device) >= lengths.to(x.device)[:, None]
         for layer in self.layers:
             states = layer(states, src_key_padding_mask=padding)
         if padding is None:
             return self.head(states.mean(1))
-        return self.head(states.masked_fill(padding[..., None], 0).sum(1) / (~padding).sum(1, keepdim=True))
+        total = states.masked_fill(padding[..., None], 0).sum(1)
+        return self.head(total / (~padding).sum(1, keepdim=True))
