@@ -214,7 +214,7 @@ class Runner:
         if output == "auto":
             if not callable(self.model):  # scikit-learn's habit
                 output = "probs" if hasattr(self.model, "predict_proba") else "values"
-            output = getattr(self.model, "_winordx_output", output)
+            output = getattr(self.model, "winordx_output", output)
         raw = self.axes.arrange(three, 3, steps).flip(0)
         self.reading = read_outputs(raw.flatten(0, 1), output, operation)
         finite = raw.nan_to_num(0, 0, 0).double()

@@ -191,7 +191,7 @@ def _stated_output(caller: Caller, output: Tensor) -> str:
             "The model returns whole numbers, which may be class labels, and labels are not quantities. Explain its "
             "probabilities or logits instead. If they are counts, pass Predictor(model, output='values')."
         )
-    return getattr(model, "_winordx_output", "auto")
+    return getattr(model, "winordx_output", "auto")
 
 
 def _last_operation(caller: Caller, pair: Batch, length: int) -> str | None:

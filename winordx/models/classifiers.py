@@ -59,7 +59,7 @@ class SavedModel(nn.Module, Saveable):
 class Classifier(SavedModel):
     "A classifier of this package. Explainers know that it returns logits, and need not guess."
 
-    _winordx_output = "logits"
+    winordx_output = "logits"
 
     def __init__(self, n_classes: int, **sizes: float) -> None:
         super().__init__(n_classes=n_classes, **sizes)

@@ -52,7 +52,7 @@ class TableModel(SavedModel):
         seed: int = 0,
     ) -> None:
         super().__init__(codes=codes, static=static, n_classes=n_classes, hidden=hidden)
-        self._winordx_output = "values" if n_classes is None else "logits"
+        self.winordx_output = "values" if n_classes is None else "logits"
         self.static = static
         self.n_classes = n_classes
         self.encoder = Encoder(codes)
