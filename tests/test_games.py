@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from winordx.ordshap import Game, solve
+from winordx.ordshap.estimates import summary_weights
 from winordx.ordshap.exact import exact_calls, literal_gamma
-from winordx.ordshap.games import summary_weights
 from winordx.paper.estimators import closed_form_game, network_game, seven_players
 
 SAMPLERS = [{"method": "mc"}, {"method": "ls"}, {"permutations": 1}, {"permutations": 2}, {"permutations": 3}]

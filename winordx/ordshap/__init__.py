@@ -1,6 +1,7 @@
 """OrdShap for a game of your own, and for text. For a sequence model, use `winordx.OrdShap`."""
 
-from winordx.ordshap.games import Estimate, Game
+from winordx.ordshap.estimates import Estimate
+from winordx.ordshap.games import Game
 from winordx.ordshap.solving import solve
 from winordx.ordshap.text import explain_text
 
