@@ -132,9 +132,7 @@ def explainer(run: Run, name: str, fold: int, architecture: str, method: str) ->
         return winit(run, name, fold, architecture)
     model = trained(run, name, fold, architecture)
     if method == "FIT":
-        fit: Any = baselines.FIT(model, seed=fold)
-        fit._generator, fit._features = generator(run, name, fold, "FIT"), dataset(run, name).feature_names
-        return fit
+        return baselines.FIT(model, generator=generator(run, name, fold, "FIT"), seed=fold)
 
     dynamask: dict[str, Any] = _ICU_DYNAMASK if name == "icu" else {}
     makers: dict[str, Callable[..., Any]] = {
@@ -143,7 +141,7 @@ def explainer(run: Run, name: str, fold: int, architecture: str, method: str) ->
         "IG": baselines.IntegratedGradients,
         "FO": partial(baselines.FO, seed=fold),
         "AFO": partial(baselines.AFO, seed=fold),
-        "Dynamask": partial(baselines.Dynamask, steps=run.profile.dynamask_steps, **dynamask),
+        "Dynamask": partial(baselines.Dynamask, steps=run.profile.dynamask_steps, seed=fold, **dynamask),
     }
     train, _ = fold_of(run, name, fold)
     return makers[method](model).fit(train)

@@ -15,12 +15,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from ..calling.binding import bind
 from ..calling.predictor import Predictor, as_predictor
 from ..core.checks import Progress, position
+from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split, as_split, check_extras, series_rng
 from ..core.storage import FilePath, replacing
-from ..evaluation.comparing import Judge
-from ..evaluation.masking import cell_scores, masked_by, ranks
+from ..evaluation.judging import Judge, Question
+from ..evaluation.masking import Removal, masked_by
+from ..evaluation.ranking import cell_scores, ranks
 from ..models.generators import GRUGenerator
 from ..ordshap.explainer import OrdShap
 from ..ordshap.result import OrderExplanation
@@ -41,13 +44,13 @@ def _fidelity(predictor: Predictor, exp: Explanation, extras: Mapping[str, Array
     rankings = [("WinIT", cells), *(("Random", np.where(cells > -np.inf, one, -np.inf)) for one in noise)]
     ranked = [(name, scores, ranks(scores, data, seed)) for name, scores in rankings]
     rows, arrays = [], {key: value[series] for key, value in extras.items()}
-    with running(predictor, data, arrays) as runner:
-        judge = Judge(runner, data, arrays, every_step=exp.at is None)
+    with bind(predictor, Inputs(data, arrays)) as model:
+        judge = Judge(model, Inputs(data, arrays), Question(every_step=exp.at is None))
         for share in (0.02, 0.1):
             k = max(1, round(share * lengths.mean() * data.x.shape[2]))
-            for name, scores, order in ranked:
-                masked = masked_by(data, scores, order, "std-bal", k, 0, seed)
-                rows.append({"share": share, "ranking": name, **judge.of_masking(*masked)})
+            for name, _, order in ranked:
+                masked = masked_by(data, order, Removal("std-bal"), k)
+                rows.append({"share": share, "ranking": name, **judge.of_masking(masked)})
     return pd.DataFrame(rows).groupby(["share", "ranking"], sort=False, as_index=False).mean()
 
 # %% ../../nbs/13_report/01_report.ipynb #f4ce4696
