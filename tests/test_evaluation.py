@@ -223,7 +223,7 @@ def test_the_auc_of_one_class_and_of_named_classes():
     masked = x.copy()
     masked[:, 1, 2] = 0
     before, after = (roc_auc_score(labels == 5, estimator.predict_proba(z.reshape(90, -1))[:, 2]) for z in (x, masked))
-    table = wx.evaluate(model, data, {"mine": np.zeros_like(x) + [0, 0, 1]}, target="5", **ONE_CELL)
+    table = wx.evaluate(model, data, {"mine": np.broadcast_to([0, 0, 1], x.shape)}, target="5", **ONE_CELL)
     assert_allclose(metric(table, "mine", "auc_drop", "mean"), before - after)
 
 

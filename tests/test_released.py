@@ -35,8 +35,8 @@ def test_every_flag_and_experiment_is_still_offered():
 
 @pytest.mark.parametrize("name", PINNED["meta"])
 def test_an_explainer_gives_its_released_numbers(name, monkeypatch):
-    # A correction supersedes the three pins "Dynamask, binary", "Dynamask, lstm" and "Dynamask, conv": the release broke
-    # ties by position, and Dynamask shuffles them by its seed. With the shuffle taken out, the pins must still hold.
+    # A correction supersedes the three pins "Dynamask, binary", "Dynamask, lstm" and "Dynamask, conv": the release
+    # broke ties by position, and Dynamask shuffles them by its seed. With the shuffle taken out, the pins must hold.
     monkeypatch.setattr(
         "winordx.baselines.dynamask.tie_orders", lambda x, seed, cells: np.tile(np.arange(cells), (len(x), 1))
     )
