@@ -15,7 +15,7 @@ from zoo import MODELS, D, H, Net, distribution, last_logits, logits, series
 import winordx as wx
 from winordx.baselines.timing import free_cells
 from winordx.core.series import as_split, series_rng
-from winordx.winit.scoring import step_noise
+from winordx.engines.replacements import step_noise
 
 NAMES = ["gru", "lstm, 4 classes", "convnet", "attention pooling"]
 METHODS = wx.baselines.__all__
