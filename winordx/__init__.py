@@ -1,6 +1,7 @@
 """Explain sequence models: which observation mattered and when, and whether it was the value or the order."""
 
 from winordx import baselines, datasets, evaluation, models, ordshap
+from winordx.contributions.explainer import Contributions
 from winordx.evaluation.comparing import evaluate
 from winordx.results.explanation import VERSION, Explanation
 from winordx.ordshap.explainer import OrdShap
@@ -12,4 +13,4 @@ from winordx.explainer.loading import load
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION
-__all__ = ["Explanation", "OrdShap", "OrderExplanation", "PerStep", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "explain", "load", "models", "ordshap"]
+__all__ = ["Contributions", "Explanation", "OrdShap", "OrderExplanation", "PerStep", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "explain", "load", "models", "ordshap"]

@@ -1,0 +1,3 @@
+"""Contributions. Its public name is `winordx.Contributions`."""
+
+__all__: list[str] = []
