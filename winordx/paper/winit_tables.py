@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.metrics import precision_recall_curve, roc_auc_score
 
 from ..core.series import Array, Split
@@ -69,7 +70,8 @@ def comparison(run: Run, name: str, fold: int, architecture: str) -> pd.DataFram
 # %% ../../nbs/14_paper/07_winit_tables.ipynb #cbd0cfdc
 def at_window(exp: Explanation, window: int, how: str = "mean") -> Array:
     "The scores that a run with this smaller window would give."
-    return over_lags(np.asarray(exp.by_lag)[..., :window], exp.lengths, how)
+    by_lag = torch.tensor(np.asarray(exp.by_lag)[..., :window])
+    return over_lags(by_lag, torch.tensor(exp.lengths), how).numpy()
 
 
 @stage

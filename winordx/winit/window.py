@@ -5,57 +5,72 @@
 # %% auto #0
 __all__ = ['LARGEST', 'agreement', 'choose_window']
 
-# %% ../../nbs/08_winit/03_window.ipynb #fce919c8
+# %% ../../nbs/08_winit/03_window.ipynb #5ccc32be
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from ..calling.predictor import Predictor
-from ..core.series import Array, Split
-from .method import Method
+from ..calling.binding import bind
+from ..calling.predictor import Predictor, first_predicted_step
+from ..core.checks import Progress
+from ..core.inputs import Inputs
+from ..core.series import Array
+from .scoring import Settings, score
 
 # %% ../../nbs/08_winit/03_window.ipynb #2a5b6d33
-LARGEST, _ENOUGH = 30, 0.95
+LARGEST = 30
+_ENOUGH = 0.95
 
 
 def agreement(by_lag: Array, aggregate: str = "mean") -> Array:
     "For each window from 1, the cosine between its scores and those of the largest."
-    by_lag = by_lag.clip(0) if aggregate == "positive" else by_lag
-    running = np.maximum if aggregate == "max" else np.add  # a mean over few lags would inflate the last steps
-    scores = running.accumulate(by_lag[:, 1:].reshape(-1, by_lag.shape[3]).T, dtype=float).clip(0)
-    sizes = np.linalg.norm(scores, axis=1)
-    return scores @ scores[-1] / np.maximum(sizes * sizes[-1], 1e-300) if sizes[-1] else np.ones(len(scores))
+    cells = by_lag[:, 1:].reshape(-1, by_lag.shape[3])
+    if aggregate == "positive":
+        cells = cells.clip(0)
+    combine = np.maximum if aggregate == "max" else np.add  # a mean over few lags would inflate the last steps
+    scores = combine.accumulate(cells.T, dtype=float).clip(0)  # (window, cell)
+    norms = np.linalg.norm(scores, axis=1)
+    if norms[-1] == 0:  # nothing scores, so any window will do
+        return np.ones(len(scores))
+    return scores @ (scores[-1] / norms[-1]) / np.where(norms > 0, norms, 1)
 
-# %% ../../nbs/08_winit/03_window.ipynb #cf6a8379
+# %% ../../nbs/08_winit/03_window.ipynb #44021c61
 def _share_seen(by_lag: Array, final: Array) -> float:
-    "How much of the last prediction's importance, weighed by magnitude, shows at some lag of the window."
+    "How much of the last prediction's importance, weighed by size, shows at some lag of the window."
     final = final[:, 1:].clip(0).astype(float)
-    total = np.square(final).sum()
-    return float((final * np.minimum(final, by_lag[:, 1:].max(-1).clip(0))).sum() / total) if total > 1e-12 else 1.0
+    seen = np.minimum(final, by_lag[:, 1:].max(-1).clip(0))
+    return float((final * seen).sum() / np.square(final).sum()) if final.any() else 1.0
 
 
-def choose_window(method: Method, predictor: Predictor, data: Split, extras: Mapping[str, Array]) -> int:
-    "The window for a model, judged on the first steps of up to 128 of the series."
-    first = predictor._first
-    steps = min(int(data.lengths.max()), first + 160)
-    largest, cells = min(max(LARGEST, first + 1), steps), steps * len(method.members(data.x.shape[2]))
-    rows = np.linspace(0, len(data) - 1, min(len(data), max(16, min(128, 2**16 // cells)))).astype(int)
-    sample = Split(
-        data.x[rows, :steps], lengths=data.lengths[rows].clip(max=steps), feature_names=data.feature_names, ids=rows
+def _sample(inputs: Inputs, steps: int, columns: int) -> Inputs:
+    "The first `steps` steps of 16 to 128 evenly spaced series."
+    count = min(len(inputs), np.clip(2**16 // (steps * columns), 16, 128))
+    return inputs[np.linspace(0, len(inputs) - 1, count).astype(int)].steps(0, steps)
+
+# %% ../../nbs/08_winit/03_window.ipynb #cabf6aa5
+def choose_window(predictor: Predictor, inputs: Inputs, settings: Settings, progress: Progress = False) -> int:
+    "The window for a model, judged on a sample of `inputs`."
+    first = first_predicted_step(predictor)
+    steps = min(int(inputs.data.lengths.max()), first + 160)
+    largest = min(max(LARGEST, first + 1), steps)
+    sample = _sample(inputs, steps, len(settings.groups or inputs.data.feature_names))
+
+    with bind(predictor, sample, steps=8) as model:
+        settings = replace(settings, window=largest)
+        by_lag = score(model, sample, settings, progress=progress, label="Choosing the window").by_lag
+        too_short = np.flatnonzero(agreement(by_lag, settings.aggregate) < _ENOUGH) + 1
+        window = int(too_short.max(initial=0)) + 1
+        if largest in (steps, predictor.context):  # no effect can come later
+            return window
+        last_steps = sample.data.lengths[::3] - 1
+        final = score(model, sample[::3], settings, last_steps, progress, "Checking the window").values
+
+    if window <= 0.75 * largest and _share_seen(by_lag[::3], final) >= 0.25:
+        return window
+    warnings.warn(
+        f"window='auto' tried up to {largest} steps, and that may be too short for this model. "
+        "Pass a larger window=, or explain one prediction with at=.",
+        stacklevel=3,
     )
-    arrays = {key: value[rows] for key, value in extras.items()}
-    by_lag = np.asarray(replace(method, window=largest)(predictor, sample, arrays).by_lag)
-    window = 1 + max(np.flatnonzero(agreement(by_lag, method.aggregate) < _ENOUGH) + 1, default=0)
-    if largest < steps and largest != predictor.context:
-        some = {key: value[::3] for key, value in arrays.items()}
-        final = method(predictor, sample[::3], some, explained=sample.lengths[::3] - 1).values
-        if window > 0.75 * largest or _share_seen(by_lag[::3], final) < 0.25:
-            warnings.warn(
-                f"window='auto' tried up to {largest} steps, and that may be too short for this model. "
-                "Pass a larger window=, or explain one prediction with at=.",
-                stacklevel=3,
-            )
-            return largest
-    return int(window)
+    return largest
