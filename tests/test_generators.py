@@ -60,3 +60,80 @@ def test_forecasts_are_the_same_in_any_units(make):
         make().fit(data).forecast(torch.tensor(data), torch.arange(10), 3, noise) for data in (x, x * units)
     )
     assert_allclose(rescaled.numpy() / units, plain, atol=1e-4)
+
+
+CODES = [0, 1, 4, 5]
+
+
+def coded(count=20, steps=8, seed=0):
+    """A stream of events, a ward that changes once, and a measurement."""
+    rng = np.random.default_rng(seed)
+    events = rng.choice(CODES, (count, steps), p=[0.1, 0.1, 0.2, 0.6])
+    wards = np.repeat(rng.choice(CODES, (count, 2)), steps // 2, 1)
+    return np.stack([events, wards, rng.normal(size=(count, steps))], 2).astype(np.float32)
+
+
+class Unaware:
+    """A user's generator, which knows nothing of codes."""
+
+    def forecast(self, x, starts, steps, noise=None):
+        return 2.3 + (x.new_zeros(len(x), len(starts), 1, steps, D) if noise is None else 5 * noise)
+
+
+GENERATORS = {"gru": quick_gru, "carry": lambda: "carry", "marginal": lambda: "marginal", "own": Unaware}
+
+
+@pytest.mark.parametrize("samples", [None, 4])
+@pytest.mark.parametrize("generator", GENERATORS)
+def test_the_model_is_given_no_code_that_training_lacked(generator, samples):
+    given = set()
+
+    def model(x):
+        given.update(x[..., :2].unique().tolist())
+        return (x[:, -3:].sum((1, 2)) / 10).sigmoid()
+
+    x = coded()
+    predictor = wx.Predictor(model, output="probs", inputs="torch")
+    winit = wx.WinIT(predictor, window=3, generator=GENERATORS[generator](), samples=samples).fit(x, categorical=[0, 1])
+    exp = winit.attribute(x[:2])
+    assert exp.values[..., :2].any() and winit.episodes(exp)
+    if samples is None:
+        monitor = winit.monitor()
+        importance = [monitor.update(step).importance for step in x[0]]
+        assert_allclose(importance[-1], exp.by_lag[0, [5, 6, 7], :, [2, 1, 0]], atol=1e-6)
+    assert given == set(CODES)
+
+
+@pytest.mark.parametrize("generator", GENERATORS)
+def test_a_new_code_alone_matters(generator):
+    x = coded()
+    stay = x[:1].copy()
+    stay[0, 3, 0] = 2
+    model = wx.Predictor(lambda x: 4.0 * (x[..., 0] == 2).sum(1) - 2, output="logits", inputs="torch")
+    exp = wx.WinIT(model, generator=GENERATORS[generator]()).fit(x, categorical=[0, 1]).attribute(stay, at=-1)
+    assert np.argwhere(exp.values[0]).tolist() == [[3, 0]]
+
+
+def test_a_ward_is_carried_and_an_event_is_drawn(tmp_path):
+    x = coded()
+    quick_gru().fit(x, categorical=[0, 1]).save(tmp_path / "generator.wx")
+    generator = wx.load(tmp_path / "generator.wx")
+    mean = generator.forecast(torch.tensor(x), torch.tensor([5]), 2)[:, 0, 0]
+    assert (mean[..., 0] == 5).all()
+    assert_array_equal(mean[..., 1], x[:, [4, 4], 1])
+
+    draws = generator.forecast(torch.tensor(x), torch.tensor([5]), 1, torch.randn(len(x), 1, 200, 1, D))[..., 0]
+    assert_allclose(
+        [(draws == code).float().mean() for code in CODES], [(x[..., 0] == code).mean() for code in CODES], atol=0.03
+    )
+
+
+def test_a_generator_that_came_fitted_counts_as_a_fit_and_keeps_its_codes():
+    x = coded()
+    model = wx.models.GRUClassifier(D, hidden=H)
+    fitted = wx.WinIT(model, generator="marginal").fit(x, categorical=[0])
+    reused = wx.WinIT(model, generator=fitted.generator)
+    assert reused.is_fitted and not wx.WinIT(model, generator=quick_gru()).is_fitted
+    exp = reused.attribute(x[:2])
+    assert exp.meta["categorical"] == ["feature 0"]
+    assert_array_equal(exp.values, fitted.attribute(x[:2]).values)

@@ -268,3 +268,146 @@ def test_plots_draw_the_scores_and_keep_names_as_text(options, call, tmp_path):
         figure.savefig(tmp_path / "figure.png")
     with pytest.raises(ValueError, match="series=3 is out of range"):
         exp.plot(3)
+
+
+def values_of(function, **options):
+    return wx.Predictor(function, output="values", inputs="torch", **options)
+
+
+def assert_same_scores(exp, expected):
+    for name in ("values", "signed", "predictions"):
+        assert_allclose(getattr(exp, name), getattr(expected, name), atol=1e-5, err_msg=name)
+    assert np.abs(expected.values).max() > 1e-3
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = gru(2 * D)
+        self.head = nn.Linear(H, 1)
+
+    def forward(self, x, mask):
+        return self.head(self.rnn(torch.cat([x, mask], 2))[0])
+
+
+@pytest.mark.parametrize("at", [None, -1])
+@pytest.mark.parametrize("removed", [None, 0])
+def test_a_mask_is_like_further_features(removed, at):
+    x = series()
+    mask = (series(seed=1) > -0.5).astype(np.float32)
+    extras = {"mask": wx.PerStep(mask, removed=removed)}
+    model = TwoInputs()
+    options = {"lengths": [14, 9, 5], "at": at}
+    winit = wx.WinIT(logits(model), window=4, generator="marginal").fit(x, extras=extras)
+    exp = winit.attribute(x, extras=extras, **options)
+    assert exp.meta["engine"] == "resume"
+
+    joined = Net(lambda m, x: m.inner(x[..., :D], x[..., D:]), inner=model)
+    groups = [[feature] if removed is None else [feature, D + feature] for feature in range(D)]
+    plain_winit = wx.WinIT(logits(joined), window=4, generator="marginal", groups=groups)
+    plain_winit.fit(np.concatenate([x, 0 * mask], 2))
+    assert_same_scores(exp, plain_winit.attribute(np.concatenate([x, mask], 2), **options))
+
+    episode = winit.episodes(exp, extras=extras, series=0)[0]
+    cells = (1, slice(episode.start, episode.end + 1), exp.feature_names.index(episode.feature))
+    pair, masks = (torch.tensor(array[[0, 0]]) for array in (x, mask))
+    pair[cells] = float(x[..., cells[2]].mean())
+    if removed is not None:
+        masks[cells] = removed
+    path = -model(pair, masks)[..., 0].sigmoid().diff(dim=0)[0].detach().numpy()
+    assert np.isclose(path, episode.change, atol=1e-6).any()
+
+
+@pytest.mark.parametrize("pad", ["end", "front"])
+def test_a_padded_model_is_like_one_that_pads_for_itself(pad):
+    weights = torch.randn(6, D)
+
+    def fixed(x):
+        return (x * weights).sum((1, 2)).tanh()
+
+    def padding(x):
+        x = x[:, -6:]
+        missing = 6 - x.shape[1]
+        return fixed(nn.functional.pad(x, (0, 0, 0, missing) if pad == "end" else (0, 0, missing, 0), value=0.5))
+
+    x = 0.3 * series(3, 8)
+    predictors = [values_of(fixed, context=6, pad=pad, pad_value=0.5), values_of(padding)]
+    exp, expected = (wx.WinIT(model, generator="carry").fit(x).attribute(x, lengths=[8, 4, 2]) for model in predictors)
+    assert_same_scores(exp, expected)
+    assert not exp.values[1, 4:].any()
+
+
+def test_a_fixed_batch_size_changes_nothing(model):
+    def five_rows(m, x):
+        assert len(x) == 5
+        return m.inner(x)
+
+    fixed = wx.Predictor(Net(five_rows, inner=model), output="logits", batch_size=5)
+    winit, plain_winit = (wx.WinIT(given, window=3, generator="carry") for given in (fixed, model))
+    exp, expected = winit.attribute(series()), plain_winit.attribute(series())
+    assert_same_scores(exp, expected)
+    assert str(winit.episodes(exp)) == str(plain_winit.episodes(expected))
+    monitor = winit.monitor()
+    updates = [monitor.update(step) for step in series()[0, :2]]
+    assert_allclose(updates[1].importance[1], expected.by_lag[0, 1, :, 0], atol=1e-6)
+
+
+def test_lengths_under_another_name():
+    mean = values_of(lambda x, n: x.sum((1, 2)) / n, lengths_as="n")
+    x = series()
+    exp = wx.WinIT(mean, generator="carry").attribute(x, extras={"n": [14, 9, 3]})
+    plain_mean = values_of(lambda x: x.sum(2).mean(1))
+    assert_same_scores(exp, wx.WinIT(plain_mean, generator="carry").attribute(x, lengths=[14, 9, 3]))
+
+
+def test_a_target_by_horizon_and_variable():
+    weights = torch.randn(D, 4, 2)
+    forecaster = values_of(lambda x: torch.einsum("bf,fhv->bhv", x.sum(1), weights), per_step=False)
+    winit = wx.WinIT(forecaster, generator="carry", target=(2, 1))
+    exp = winit.attribute(series(), at=-1)
+    expected = wx.WinIT(values_of(lambda x: x.sum(1) @ weights[:, 2, 1]), generator="carry").attribute(series(), at=-1)
+    assert_allclose(exp.signed, expected.signed, atol=1e-4)
+    assert_allclose(exp.values, expected.values, atol=1e-4)
+    assert (exp.meta["target"], exp.meta["target_index"]) == ((2, 1), 5)
+    assert "output (2, 1)" in str(winit.episodes(exp)[0])
+
+
+def test_a_target_by_name():
+    model = wx.models.GRUClassifier(D, hidden=H, n_classes=3)
+    data = dataclasses.replace(wx.datasets.from_arrays(series(), test_fraction=None).train, classes=("a", "b", "c"))
+    named, numbered = (wx.WinIT(model, generator="carry", target=target).attribute(data) for target in ("c", 2))
+    assert_same_scores(named, numbered)
+    assert (named.meta["target"], named.meta["output_name"]) == ("c", "c")
+
+
+def test_one_step_of_a_bidirectional_model_draws_a_warning():
+    winit = wx.WinIT(logits(Net(plain, rnn=gru(hidden=H // 2, bidirectional=True))), generator="carry")
+    with pytest.warns(UserWarning, match="cuts each series after the step at=.*Contributions"):
+        winit.attribute(series(), at=3)
+    assert winit.attribute(series(), at=-1).values.any()
+    assert (
+        wx.WinIT(logits(Net(plain, rnn=gru())), generator="carry", engine="prefix")
+        .attribute(series(), at=3)
+        .values.any()
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "reason"),
+    [
+        (values_of(lambda x: x.sum(2)), np.ones((2, 5, D)), "no feature changes within a series"),
+        (values_of(lambda x: 0 * x.sum(2)), series(), "replacements changed a prediction within window=10"),
+        (wx.Predictor(lambda x: (x.sum(2) > 99).float(), output="probs", inputs="torch"), series(), "exactly 0 or 1"),
+    ],
+)
+def test_an_all_zero_result_says_why(model, x, reason):
+    with pytest.warns(UserWarning, match=f"Every score is 0: .*{reason}"):
+        assert not wx.WinIT(model, generator="carry").attribute(x).values.any()
+
+
+@pytest.mark.parametrize(("classes", "window"), [(1000, 1), (2, 1000)])
+def test_the_check_for_room_counts_outputs_and_lags(classes, window):
+    model = wx.models.GRUClassifier(1, hidden=H, n_classes=classes)
+    x = np.broadcast_to(np.float32(0), (200_000, 200, 1))
+    with pytest.raises(ValueError, match=r"16\d\.\d GB"):
+        wx.WinIT(model, window=window, generator="carry").attribute(x)

@@ -1,0 +1,249 @@
+"""Episodes: the stretches that are found, their measured change, and the truth of their sentences."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from zoo import MODELS, D, series
+
+import winordx as wx
+from winordx.paper.beyond_tables import planted
+
+NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
+
+
+def values_of(function, **options):
+    return wx.Predictor(function, output="values", inputs="torch", **options)
+
+
+def told(line, function=lambda x: x[..., 0], generator="carry", at=None):
+    x = np.array(line, float).reshape(1, -1, 1)
+    winit = wx.WinIT(values_of(function), generator=generator).fit(x)
+    return winit.episodes(winit.attribute(x, at=at, feature_names=["level"]))
+
+
+@pytest.mark.parametrize("at", [None, -1])
+def test_an_episodes_change_is_that_of_removing_it(at):
+    model = MODELS["gru"][1]().eval()
+    x = series(3, 20).cumsum(1)
+    winit = wx.WinIT(model, generator="carry", window=4).fit(x)
+    exp = winit.attribute(x, lengths=[20, 12, 20], at=at)
+    episodes = winit.episodes(exp)
+    assert {episode.series for episode in episodes} == {0, 1, 2}
+    assert len(episodes.to_frame()) == len(episodes)
+
+    for episode in episodes:
+        both = np.repeat(x[[episode.series], : exp.lengths[episode.series]], 2, 0)
+        feature = exp.feature_names.index(episode.feature)
+        before = both[0, episode.start - 1, feature] if episode.start else x[..., feature].mean()
+        both[1, episode.start : episode.end + 1, feature] = before
+        path = -np.diff(model(torch.tensor(both))[..., 0].sigmoid().detach(), axis=0)[0, episode.start :]
+        judged = path[: episode.end + 4 - episode.start] if at is None else path[-1:]
+        assert_allclose(episode.change, judged[abs(judged).argmax()], atol=1e-5)
+        assert episode.delay == np.argmax(path / episode.change >= 0.5)
+        assert ("raised" in str(episode)) == (episode.direction == "up") == (episode.change > 0)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1])
+def test_another_models_explanation_is_refused(scale):
+    exp = wx.WinIT(values_of(lambda x: scale * x[..., 0]), generator="carry").attribute(series())
+    with pytest.raises(ValueError, match="not of this model"):
+        wx.WinIT(values_of(lambda x: scale * x[..., 1]), generator="carry").episodes(exp)
+
+
+def test_planted_events_are_found_among_larger_ones():
+    data = planted(150, seed=7)
+    model = wx.Predictor(lambda x: (4 * torch.nn.functional.pad(x[..., 0], (2, 0))[:, :-2] - 6).sigmoid())
+    winit = wx.WinIT(model, generator="carry").fit(data.train)
+    overlaps = np.zeros(len(data.test))
+    for episode in winit.episodes(winit.attribute(data.test), k=1):
+        true = set(np.flatnonzero(data.test.truth[episode.series, :, 0]))
+        steps = set(range(episode.start, episode.end + 1))
+        overlaps[episode.series] = len(true & steps) / len(true | steps) * (episode.feature == "feature 0")
+    assert (overlaps >= 0.5).mean() >= 0.9
+
+
+def test_a_model_that_ignores_its_input_has_no_episodes():
+    winit = wx.WinIT(lambda x: (0 * x[..., 0]).sigmoid(), generator="carry")
+    with pytest.warns(UserWarning, match="Every score is 0"):
+        episodes = winit.episodes(winit.attribute(series()))
+    assert repr(episodes) == "No stretch changes the prediction."
+    assert repr(episodes) in episodes._repr_html_()
+
+
+def test_for_one_prediction_the_largest_push_comes_first():
+    x = np.zeros((1, 12, 1), np.float32)
+    x[0, [3, 8], 0] = [2, -1]
+    winit = wx.WinIT(values_of(lambda x: x.sum(1), context=12), generator="marginal").fit(0 * x)
+    exp = winit.attribute(x, at=-1)
+    assert exp.values[0, 3, 0] == 0
+    assert [(episode.start, episode.end, episode.change) for episode in winit.episodes(exp)] == [(3, 3, 2), (8, 8, -1)]
+    assert "step 3" in repr(exp)
+
+
+def test_a_group_is_removed_as_a_whole():
+    wards = np.zeros((1, 20, 3))
+    wards[0, :10, 0] = wards[0, 10:, 2] = 1
+    model = values_of(lambda x: x @ x.new_tensor([10, 0, 11]))
+    winit = wx.WinIT(model, generator="carry", groups={"ward": [0, 1, 2]})
+    exp = winit.attribute(wards, feature_names=["A", "B", "C"])
+    (episode,) = episodes = winit.episodes(exp)
+    assert (episode.feature, episode.start, episode.end, episode.change) == ("ward", 10, 19, 1)
+    assert episode.sentence.startswith("C stayed at 1 (up from 0)") and "the rest of 'ward'" in episode.sentence
+    assert any(ax.patches for ax in exp.plot(0, episodes=episodes).axes)
+
+    sensors = 0.01 * series(1, 20, 2)
+    sensors[0, 10] = 5
+    winit = wx.WinIT(values_of(lambda x: x.amax(-1).clamp(0, 1)), generator="carry", groups={"sensors": [0, 1]})
+    episode = winit.episodes(winit.attribute(sensors))[0]
+    assert (episode.start, episode.end) == (10, 10) and episode.change > 0.95
+
+
+def test_close_numbers_are_told_apart():
+    assert "spiked to 100.4 (from 100.1) at step 10" in str(told([100.1] * 10 + [100.4] + [100.1] * 9)[0])
+
+
+def test_the_direction_is_that_from_the_value_before():
+    line = [11] * 10 + [8] * 23 + [3] * 7 + [6] * 8
+    sentences = [episode.sentence for episode in told(line, lambda x: x[:, -1], at=-1) if episode.start == 40]
+    assert sentences and all("6 (up from 3)" in sentence or "rose to 6 (from 3)" in sentence for sentence in sentences)
+
+
+def test_outputs_that_cancel_are_told_one_at_a_time():
+    line = [0] * 10 + [5] + [0] * 9
+    assert "raised output 0 by up to 5.0" in str(told(line, lambda x: torch.cat([x, -x], 2))[0])
+    assert "lowered output 1" in str(told(line[:11], lambda x: torch.cat([0.9 * x, -x], 2), at=-1)[0])
+    assert "raised the mean of the outputs by up to 10" in str(told(line, lambda x: torch.cat([x, 3 * x], 2))[0])
+
+
+def test_a_constant_has_no_beginning():
+    x = np.repeat([[[70.0]], [[30.0]]], 100, 1)
+    winit = wx.WinIT(values_of(lambda x: x.cumsum(1) / 100), generator="marginal").fit(x)
+    episode = winit.episodes(winit.attribute(x, at=-1, feature_names=["age"]))[0]
+    assert episode.sentence == "age was 70 throughout, which raised the prediction at step 99 by 20."
+
+
+def test_a_carried_value_is_not_told_as_measured():
+    rows = [(stay, hour, {0: 70.0 + stay, 2: 118.0}.get(hour), 80.0) for stay in range(2) for hour in range(8)]
+    table = pd.DataFrame(rows, columns=["id", "t", "MAP", "HR"])
+    table.loc[table["t"] > 0, "HR"] = np.nan
+    table.loc[table["id"] == 0, "HR"] += 20
+    data = wx.datasets.from_frame(table, id="id", time="t", test_fraction=None).train
+    winit = wx.WinIT(values_of(lambda x: x[:, -1].sum(1)), generator="carry").fit(data)
+    pressure, pulse = winit.episodes(winit.attribute(data[:1], at=-1), k=2)
+    assert "MAP rose to 118 (from 70) at time 2 and was not measured again through time 7" in pressure.sentence
+    assert "HR was 100 (measured once, at time 0)" in pulse.sentence
+
+
+@pytest.mark.parametrize(
+    ("classes", "target", "subject"),
+    [
+        (("alive", "dead", "moved"), None, "raised the probability of 'dead'"),
+        (("alive", "dead", "moved"), "moved", "lowered the probability of 'moved'"),
+        (None, None, "raised the probability of class 1"),
+    ],
+)
+def test_the_class_is_named(classes, target, subject):
+    x = np.zeros((2, 6, 1))
+    x[0, 3] = 6
+    data = replace(wx.datasets.from_arrays(x, test_fraction=None).train, classes=classes)
+    model = wx.Predictor(lambda x: x.cumsum(1) * torch.tensor([0, 0.5, 0]), output="logits", inputs="torch")
+    winit = wx.WinIT(model, generator="marginal", target=target).fit(0 * x)
+    assert subject in str(winit.episodes(winit.attribute(data[:1], at=-1))[0])
+
+
+def test_a_category_is_told_by_its_name_and_stays_text():
+    x = np.array([0.0, 0, 0, 2, 2, 1, 0, 0]).reshape(1, -1, 1)
+    data = wx.datasets.from_arrays(x, feature_names=["ward"], test_fraction=None).train
+    winit = wx.WinIT(values_of(lambda x: (x == 2).to(x)), generator="marginal")
+    winit.fit(data, categorical={"ward": ["general", "surgery", "<b>ICU</b>"]})
+    episodes = winit.episodes(winit.attribute(data))
+    assert episodes[0].sentence.startswith("ward was <b>ICU</b> (after general) from step 3 to step 4")
+    assert "&lt;b&gt;ICU" in episodes._repr_html_() and "<b>ICU" not in episodes._repr_html_()
+
+
+def charted(seed):
+    """Walks in whole numbers and in fractions, measured at two thirds of the steps and carried forward between."""
+    rng = np.random.default_rng(seed)
+    walks = 50 + rng.normal(size=(12, 40, D)).cumsum(1) + 8 * (rng.random((12, 40, D)) < 0.05)
+    walks[..., 0] = walks[..., 0].round()
+    measured = rng.random(walks.shape) < [1, 0.7, 0.3]
+    measured[:, 0] = True
+    latest = np.maximum.accumulate(np.arange(40)[:, None] * measured, axis=1)
+    x = np.take_along_axis(walks, latest, 1)
+    return replace(wx.datasets.from_arrays(x, feature_names=list("abc"), test_fraction=None).train, measured=measured)
+
+
+def shows(text, value):
+    """Whether `text` is `value`, rounded to the digits that it has."""
+    return abs(float(text) - value) <= 0.5001 * 10.0 ** -len(text.partition(".")[2])
+
+
+def check_event(event, line, measured, episode):
+    steps = [step for step in range(episode.start, episode.end + 1) if measured[step]]
+    inside = line[steps]
+    before = line[episode.start - 1] if episode.start else inside[0]
+    if move := re.match(rf"(rose|fell|spiked|dipped) to ({NUMBER}) \(from ({NUMBER})\)", event):
+        verb, new, old = move.groups()
+        assert any(shows(new, value) for value in inside) and shows(old, before)
+        assert (float(new) > float(old)) == (verb in ("rose", "spiked")) and new != old
+        if verb in ("spiked", "dipped"):
+            following = line[episode.end + 1 :][measured[episode.end + 1 :]][0]
+            assert (float(new) - following) / (float(new) - float(old)) > 0.4
+    elif stay := re.match(rf"(?:was|stayed at|stayed between) ({NUMBER})(?: and ({NUMBER}))?", event):
+        assert shows(stay[1], inside.min()) and shows(stay[2] or stay[1], inside.max())
+        if origin := re.search(rf"\((up|down) from ({NUMBER})\)", event):
+            assert shows(origin[2], before)
+            assert before < inside.min() if origin[1] == "up" else before > inside.max()
+    else:
+        assert event.startswith("was not measured") and not steps
+    assert {int(step) for step in re.findall(r"step (\d+)", event)} <= {episode.start, episode.end, *steps[:1]}
+    if 1 < len(steps) <= episode.end - episode.start:
+        assert f"in {len(steps)} measurements" in event
+    if len(steps) == 1:
+        assert f"at step {steps[0]}" in event
+
+
+@pytest.mark.parametrize("generator", ["carry", "marginal"])
+@pytest.mark.parametrize("at", [None, -1])
+def test_every_number_and_verb_is_true_of_the_data(generator, at):
+    data = charted(seed=0)
+    winit = wx.WinIT(values_of(lambda x: (x - 50).sum(2).cumsum(1) / 10), generator=generator).fit(data)
+    episodes = winit.episodes(winit.attribute(data, at=at), k=6)
+    assert len(episodes) > 25
+    for episode in episodes:
+        cells = (episode.series, slice(None), data.feature_names.index(episode.feature))
+        event, effect = episode.sentence.removeprefix(f"{episode.feature} ").split(", which ")
+        check_event(event, data.x[cells], data.measured[cells], episode)
+        assert shows(re.search(rf"by (?:up to )?({NUMBER})", effect)[1], abs(episode.change))
+        if delay := re.search(r"within (\d+)", effect):
+            assert int(delay[1]) == episode.delay
+
+
+@pytest.mark.parametrize("at", [None, -1])
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_other_units_change_nothing_but_the_numbers(scale, at):
+    data = charted(seed=1)
+    network = MODELS["gru"][1]().eval()
+
+    def wording(units, gain):
+        rescaled = replace(data, x=(data.x * units).astype(np.float32), raw=None)
+        model = values_of(lambda x: gain * network((x / x.new_tensor(units) - 50) / 5))
+        winit = wx.WinIT(model, generator="carry", window="auto").fit(rescaled)
+        exp = winit.attribute(rescaled[:6], at=at)
+        sentences = [(e.series, e.start, e.end, e.delay, re.sub(NUMBER, "#", e.sentence)) for e in winit.episodes(exp)]
+        return exp.meta["window"], exp.top(5)[["time", "feature"]].to_numpy().tolist(), sentences
+
+    assert wording([scale, 1 / scale, 1], scale) == wording([1, 1, 1], 1)
+
+
+def test_a_series_has_the_same_episodes_whatever_its_neighbours():
+    data = charted(seed=2)
+    winit = wx.WinIT(values_of(lambda x: (x - 50).sum(2).tanh()), generator="marginal").fit(data)
+    among_others = winit.episodes(winit.attribute(data), series=5)
+    alone = winit.episodes(winit.attribute(data[5]))
+    assert alone and [episode.sentence for episode in alone] == [episode.sentence for episode in among_others]
