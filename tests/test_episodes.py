@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from zoo import MODELS, D, series
 
 import winordx as wx
+from winordx.core.series import as_split
 from winordx.paper.beyond_tables import planted
 
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
@@ -150,7 +151,7 @@ def test_a_carried_value_is_not_told_as_measured():
 def test_the_class_is_named(classes, target, subject):
     x = np.zeros((2, 6, 1))
     x[0, 3] = 6
-    data = replace(wx.datasets.from_arrays(x, test_fraction=None).train, classes=classes)
+    data = replace(as_split(x), classes=classes)
     model = wx.Predictor(lambda x: x.cumsum(1) * torch.tensor([0, 0.5, 0]), output="logits", inputs="torch")
     winit = wx.WinIT(model, generator="marginal", target=target).fit(0 * x)
     assert subject in str(winit.episodes(winit.attribute(data[:1], at=-1))[0])
@@ -158,7 +159,7 @@ def test_the_class_is_named(classes, target, subject):
 
 def test_a_category_is_told_by_its_name_and_stays_text():
     x = np.array([0.0, 0, 0, 2, 2, 1, 0, 0]).reshape(1, -1, 1)
-    data = wx.datasets.from_arrays(x, feature_names=["ward"], test_fraction=None).train
+    data = as_split(x, feature_names=["ward"])
     winit = wx.WinIT(values_of(lambda x: (x == 2).to(x)), generator="marginal")
     winit.fit(data, categorical={"ward": ["general", "surgery", "<b>ICU</b>"]})
     episodes = winit.episodes(winit.attribute(data))
@@ -175,7 +176,7 @@ def charted(seed):
     measured[:, 0] = True
     latest = np.maximum.accumulate(np.arange(40)[:, None] * measured, axis=1)
     x = np.take_along_axis(walks, latest, 1)
-    return replace(wx.datasets.from_arrays(x, feature_names=list("abc"), test_fraction=None).train, measured=measured)
+    return replace(as_split(x, feature_names=list("abc")), measured=measured)
 
 
 def shows(text, value):

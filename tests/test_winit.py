@@ -12,6 +12,7 @@ from torch import nn
 from zoo import D, H, Net, Table, distribution, gru, last_logits, logits, oracle, plain, series
 
 import winordx as wx
+from winordx.core.series import as_split
 
 
 def kl(p, q):
@@ -374,7 +375,7 @@ def test_a_target_by_horizon_and_variable():
 
 def test_a_target_by_name():
     model = wx.models.GRUClassifier(D, hidden=H, n_classes=3)
-    data = dataclasses.replace(wx.datasets.from_arrays(series(), test_fraction=None).train, classes=("a", "b", "c"))
+    data = dataclasses.replace(as_split(series()), classes=("a", "b", "c"))
     named, numbered = (wx.WinIT(model, generator="carry", target=target).attribute(data) for target in ("c", 2))
     assert_same_scores(named, numbered)
     assert (named.meta["target"], named.meta["output_name"]) == ("c", "c")
@@ -405,9 +406,9 @@ def test_an_all_zero_result_says_why(model, x, reason):
         assert not wx.WinIT(model, generator="carry").attribute(x).values.any()
 
 
-@pytest.mark.parametrize(("classes", "window"), [(1000, 1), (2, 1000)])
+@pytest.mark.parametrize(("classes", "window"), [(100_000, 1), (2, 100_000)])
 def test_the_check_for_room_counts_outputs_and_lags(classes, window):
     model = wx.models.GRUClassifier(1, hidden=H, n_classes=classes)
     x = np.broadcast_to(np.float32(0), (200_000, 200, 1))
-    with pytest.raises(ValueError, match=r"16\d\.\d GB"):
+    with pytest.raises(ValueError, match=r"16,00\d\.\d+ GB"):
         wx.WinIT(model, window=window, generator="carry").attribute(x)
