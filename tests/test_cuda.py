@@ -42,7 +42,7 @@ def test_baselines(name, method):
     options = {"Dynamask": {"steps": 5}, "FIT": {"epochs": 1}}.get(method, {})
     on_cpu = getattr(wx.baselines, method)(model, **options).fit(x)
     on_gpu = copy.copy(on_cpu)  # the same fitted generator
-    on_gpu._predictor = wx.Predictor(model, device="cuda")
+    on_gpu.predictor = wx.Predictor(model, device="cuda")
     tolerance = 1e-3 if method in ("Dynamask", "GradientShap") else 1e-5  # a sort, and noise drawn on the device
     assert_allclose(on_gpu.attribute(x).values, on_cpu.attribute(x).values, atol=tolerance)
 

@@ -51,7 +51,7 @@ class _Explaining:
             raise
 
     def _explain(self, explainer: Any) -> Any:
-        if self.train is not None and not getattr(explainer, "is_fitted", getattr(explainer, "_fitted", True)):
+        if self.train is not None and not getattr(explainer, "is_fitted", True):
             explainer = copy(explainer).fit(self.train, **self.fit_options)
         takes_at = self.at is not None and "at" in signature(explainer.attribute).parameters
         return explainer.attribute(self.test, **self.attribute_options, **({"at": self.at} if takes_at else {}))

@@ -189,6 +189,15 @@ def _train(generator: "LearnedGenerator", data: Split, scaler: Scaler) -> tuple[
         )
     return network, history
 
+
+def _rebuilt(kind: type[Forecaster], hidden: int, saved: dict[str, Array]) -> Forecaster:
+    "A network with the `saved` weights."
+    weights = {name: torch.tensor(weight) for name, weight in saved.items()}
+    with seeded(0):  # building a network draws random numbers, which must not come from the caller's stream
+        network = kind(weights["keep"], hidden).eval()
+    network.load_state_dict(weights)
+    return network
+
 # %% ../../nbs/06_models/05_generators.ipynb #384b86cd
 class LearnedGenerator(FittedGenerator):
     "A generator with a network. After `fit`, `history` holds the losses of each epoch."
@@ -245,10 +254,7 @@ class LearnedGenerator(FittedGenerator):
     @classmethod
     def _restored(cls, content: dict[str, Any]) -> Self:
         generator = super()._restored(content)
-        weights = {name: torch.tensor(weight) for name, weight in content["weights"].items()}
-        with seeded(0):  # building a network draws random numbers, which must not come from the caller's stream
-            generator._net = cls._network(weights["keep"], generator.hidden).eval()
-        generator._net.load_state_dict(weights)
+        generator._net = _rebuilt(cls._network, generator.hidden, content["weights"])
         generator._scaler = Scaler(content["mean"], content["sd"])
         generator.history = content["history"]
         return generator

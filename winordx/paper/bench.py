@@ -22,13 +22,13 @@ from ..calling.borrowing import borrowed
 from ..calling.predictor import Predictor
 from ..core.checks import ceil_div, progress_bar
 from ..core.series import as_split
+from ..engines.replacements import replacements, step_noise
 from ..evaluation.masking import mask
 from ..models.classifiers import ConvClassifier, GRUClassifier, seeded
 from ..models.generators import GRUGenerator
 from ..results.explanation import Explanation
 from ..winit.definition import literal_winit
 from ..winit.explainer import WinIT
-from ..winit.scoring import replacements, step_noise
 
 # %% ../../nbs/14_paper/02_bench.ipynb #1b759f0b
 SHAPES = ((80, 3), (48, 31), (200, 3))  # steps and features of Spike, of the paper's ICU stays, and of State

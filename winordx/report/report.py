@@ -113,9 +113,9 @@ def explain(
     given = model if isinstance(model, WinIT) else None
     if given and target is not None:
         raise ValueError("Give target= to the WinIT that you pass, not to explain.")
-    with running(given._predictor if given else as_predictor(model), data, arrays, steps=8) as runner:
+    with running(given.predictor if given else as_predictor(model), data, arrays, steps=8) as runner:
         predictor, at = runner.settled(), -1 if at is None and not runner.per_step else at
-        target = given._settings["target"] if given else target
+        target = given.settings["target"] if given else target
         runner.reading.fixed_target(target)  # a forecast needs one: say so before the long work
     generator = GRUGenerator(device=runner.device, seed=seed, progress=progress)
     winit = (
@@ -123,8 +123,8 @@ def explain(
         if given
         else WinIT(predictor, window="auto" if at is None else 10, generator=generator, target=target, seed=seed)
     )
-    winit._predictor = predictor
-    exp = (winit if winit._fitted else winit.fit(background)).attribute(data, extras=arrays, at=at, progress=progress)
+    winit.predictor = predictor
+    exp = (winit if winit.is_fitted else winit.fit(background)).attribute(data, extras=arrays, at=at, progress=progress)
 
     ends = (exp.lengths if exp.at is None else exp.at + 1)[shown]
     seen = _last_steps(exp.data[shown], ends, predictor.context)

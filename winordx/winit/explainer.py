@@ -10,7 +10,7 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -239,8 +239,7 @@ class _Telling(_Scoring):
                 "A monitor uses the generator's mean, since samples= are seeded by the whole series. Leave it out."
             )
         settings = self._resolved(self.feature_names_ or ())
-        as_fitted = copy(self)._inputs  # a later `fit` must not reach a running monitor
-        return Monitor(self.predictor, settings, extras or {}, self.feature_names_, self.categories_, as_fitted)
+        return Monitor(self.predictor, settings, extras or {}, self.feature_names_, self.categories_, self._inputs)
 
 # %% ../../nbs/08_winit/08_explainer.ipynb #8d905fd8
 class _Attributing(_Telling):
