@@ -102,7 +102,7 @@ class Random(Baseline):
         super().__init__(model, seed=whole_number("seed", seed, 0))
 
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> Scores:
-        values = np.zeros(inputs.data.x.shape, model.numpy_dtype)
+        values: Array = np.zeros(inputs.data.x.shape, model.numpy_dtype)
         for series, length in enumerate(inputs.data.lengths):
             steps = inputs.data.x[series, :length]
             values[series, :length] = series_rng(self.settings["seed"], steps).random(steps.shape)

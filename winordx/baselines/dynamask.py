@@ -197,7 +197,7 @@ class Dynamask(Baseline):
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> Scores:
         continuous = np.flatnonzero(continuous_features(inputs, self.categories_, self._name))
         predictions = model.predictions(inputs)
-        values = np.zeros(inputs.data.x.shape, model.numpy_dtype)
+        values: Array = np.zeros(inputs.data.x.shape, model.numpy_dtype)
         batch_rows = partial(model.batch_rows, features=values.shape[2])
         updates = len(inputs) * len(self.settings["areas"]) * self.settings["steps"]
 
@@ -205,5 +205,6 @@ class Dynamask(Baseline):
             for rows in equal_lengths(inputs.data, batch_rows):
                 problem = _problem(model, self.settings, model.batch(inputs[rows]), model.tensor(continuous))
                 steps = problem.batch.x.shape[1]
-                values[np.ix_(rows, range(steps), continuous)] = _best_masks(problem, batch_rows(steps), bar.update)
+                masks = _best_masks(problem, batch_rows(steps), bar.update)
+                values[np.ix_(rows, np.arange(steps), continuous)] = masks
         return Scores(values, predictions)

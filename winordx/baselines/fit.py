@@ -86,13 +86,14 @@ def fit_score(before: Tensor, now: Tensor, partial: Tensor) -> Tensor:
 _EPOCHS = 30
 
 
-def _check_generator(generator: JointGenerator | None, epochs: int) -> None:
+def _checked_epochs(epochs: int, generator: JointGenerator | None) -> int:
     if generator is None:
-        return
+        return whole_number("epochs", epochs)
     if not isinstance(generator, JointGenerator) or not is_fitted(generator):
         raise TypeError(f"generator must be the generator_ of a fitted FIT, got {generator!r}.")
     if epochs != _EPOCHS:
         raise ValueError("epochs= is for training a generator, and generator= gives a trained one. Pass only one.")
+    return epochs
 
 
 def _scores_of_piece(outputs: OutputKind, target: int | None, prepared: Prepared, piece: Piece) -> Tensor:
@@ -109,6 +110,7 @@ class FIT(OneStep):
     _needs_fit = True
     _predictions_needed = 2
     _learned: JointGenerator | None
+    _measure = staticmethod(_scores_of_piece)
 
     def __init__(
         self,
@@ -121,9 +123,8 @@ class FIT(OneStep):
         seed: int = 0,
     ) -> None:
         samples = whole_number("samples", samples)
-        epochs = whole_number("epochs", epochs)
+        epochs = _checked_epochs(epochs, generator)
         seed = whole_number("seed", seed, 0)
-        _check_generator(generator, epochs)
         super().__init__(model, samples=samples, epochs=epochs, target=check_target(target), seed=seed)
         self._learned = generator
         self._trains = generator is None
@@ -134,7 +135,6 @@ class FIT(OneStep):
 
     @property
     def generator_(self) -> JointGenerator:
-        "The fitted generator."
         if self._learned is None:
             raise AttributeError("This FIT has no generator_ yet. Call .fit(train_x) first.")
         return self._learned
@@ -152,9 +152,6 @@ class FIT(OneStep):
     def _draw(self, x: Tensor, noise: Tensor) -> Draw:
         draw = self.generator_.conditional(x, noise)
         return lambda series, steps, known: self.categories_.nearest(draw(series, steps, known))
-
-    def _measure(self, outputs: OutputKind, target: int | None, prepared: Prepared, piece: Piece) -> Tensor:
-        return _scores_of_piece(outputs, target, prepared, piece)
 
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> Scores:
         if model.outputs.output == "values":

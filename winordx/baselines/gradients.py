@@ -26,7 +26,7 @@ from ..calling.bound import BoundModel
 from ..calling.targets import Target, check_target
 from ..core.checks import Progress, progress_bar, whole_number
 from ..core.inputs import Inputs
-from ..core.series import equal_lengths, numeric, series_rng, to_numpy
+from ..core.series import Array, equal_lengths, numeric, series_rng, to_numpy
 from ..results.explanation import Explanation
 
 # %% ../../nbs/11_baselines/02_gradients.ipynb #6c2d92c0
@@ -60,7 +60,7 @@ class GradientMethod(Baseline):
         predictions = model.predictions(inputs)
         targets = explained_outputs(model, inputs, predictions, self.settings["target"])
 
-        signed = np.zeros(data.x.shape, model.numpy_dtype)
+        signed: Array = np.zeros(data.x.shape, model.numpy_dtype)
         with differentiating(model, inputs, self._name), progress_bar(progress, len(data), self._name) as bar:
             for rows in equal_lengths(data, lambda steps: gradient_rows(model, steps, features) // self._points):
                 output = LastOutput(model, model.batch(inputs[rows]), model.tensor(targets[rows]), continuous)

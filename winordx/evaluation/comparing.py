@@ -71,7 +71,7 @@ def _with_random(explainers: Mapping[str, Any], predictor: Predictor, seed: int)
 def _declared_categorical(data: Dataset | Series, explainers: Mapping[str, Any]) -> list[int | str]:
     declared: list[int | str] = []
     if isinstance(data, Dataset):
-        declared += [name for name in getattr(data, "categories", ()) if name in data.train.feature_names]
+        declared += [name for name in data.categories if name in data.train.feature_names]
     for source in explainers.values():
         if isinstance(source, Explainer):
             declared += source.categories_.codes

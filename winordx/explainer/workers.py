@@ -20,7 +20,7 @@ from ..core.checks import Progress, ceil_div, progress_bar, whole_number
 from ..core.limits import FEATURES, STEPS, require_memory
 from ..core.series import check_values
 from ..core.storage import FilePath
-from .shards import Shards, load_shards, open_folder, shard_path, sole_writer
+from .shards import Shards, load_shards, open_folder, save_shard, sole_writer
 from .work import Work
 from ..results.joining import join
 from ..results.result import R
@@ -102,7 +102,7 @@ def _in_folder(folder: Path, work: Work[R], size: int, n_jobs: int | None, progr
         shards, to_do = open_folder(folder, work, size, progress)
         _require_disk(folder, work, min(shards.series, len(to_do) * shards.size))
         for number, result in _explain_shards(work, shards, to_do, n_jobs, progress):
-            result.save(shard_path(folder, number))
+            save_shard(folder, number, result)
     return load_shards(folder)
 
 # %% ../../nbs/04_explainer/03_workers.ipynb #d4480256
