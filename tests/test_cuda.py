@@ -1,65 +1,160 @@
-"""On a GPU, every explainer gives what it gives on the CPU."""
+"""On a GPU, every explainer gives what it gives on the CPU.
+
+With WINORDX_TEST_DEVICE=cpu these tests run without one. That rehearses their code, and says nothing about CUDA.
+"""
 
 import copy
+import os
+from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from zoo import MODELS, D, logits, series
+from torch import nn
+from zoo import MODELS, D, H, Net, logits, series
 
 import winordx as wx
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICE = os.environ.get("WINORDX_TEST_DEVICE", "cuda")
+LENGTHS = [14, 3, 9, 14, 1, 8]
+pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA device")
+
+RESUME = "resume-device" if DEVICE == "cuda" else "resume-tuned"
+COMPILED = "resume-c" if DEVICE == "cpu" else "resume-triton" if find_spec("triton") else RESUME
 
 
-@pytest.mark.parametrize("name", ["gru", "lstm, 4 classes", "packed", "convnet", "attention pooling", "bidirectional"])
-@pytest.mark.parametrize("generator", ["gru", "marginal", "carry"])
-def test_winit(name, generator):
-    model, x = MODELS[name][1](), series(6)
-    fitted = wx.WinIT(logits(model), generator=generator).fit(x).generator
-    on_cpu, on_gpu = (
-        wx.WinIT(wx.Predictor(model, output="logits", device=device), generator=fitted, samples=2).attribute(
-            x, lengths=[14, 3, 9, 14, 1, 8]
-        )
-        for device in ("cpu", "cuda")
-    )
-    assert on_gpu.meta["engine"] == on_cpu.meta["engine"] and on_gpu.meta["device"].startswith("cuda")
-    assert_allclose(on_gpu.by_lag, on_cpu.by_lag, atol=1e-5)
+def fading_loop(net, x):
+    state = x.new_zeros(len(x), H)
+    outputs = []
+    for step in x.unbind(1):
+        state = net.cell(step, state * torch.exp(-step[:, :1].abs()))
+        outputs.append(net.head(state))
+    return torch.stack(outputs, 1)
+
+
+def masked_encoder(net, x):
+    later = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device, dtype=x.dtype)
+    return net.head(net.encoder(net.project(x), later, is_causal=True))
+
+
+def transformer():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(H, 2, 16, batch_first=True), 2)
+    return Net(masked_encoder, project=nn.Linear(D, H), encoder=encoder)
+
+
+def from_zoo(name):
+    return MODELS[name][1]
+
+
+ROUTES = {
+    "gru": (RESUME, from_zoo("gru")),
+    "lstm": (RESUME, from_zoo("lstm, 4 classes")),
+    "packed": (RESUME, from_zoo("packed")),
+    "rnn": ("resume", from_zoo("rnn")),
+    "loop": ("resume-loop", lambda: Net(fading_loop, cell=nn.GRUCell(D, H))),
+    "convnet": ("streamed-conv", from_zoo("convnet")),
+    "transformer": ("cached-attention", transformer),
+    "running mean": ("causal", lambda: Net(lambda net, x: net.head(net.mix(x).cumsum(1).tanh()), mix=nn.Linear(D, H))),
+    "bidirectional": ("prefix", from_zoo("bidirectional")),
+}
+
+
+def on_both(model):
+    return model, copy.deepcopy(model).to(DEVICE)
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_every_route(name):
+    route, make = ROUTES[name]
+    winits = [wx.WinIT(logits(model), generator="carry", window=4) for model in on_both(make())]
+    on_cpu, on_device = (winit.attribute(series(6), lengths=LENGTHS) for winit in winits)
+    assert on_device.meta["route"] == route, on_device.meta["skipped"]
+    assert on_device.meta["device"].startswith(DEVICE)
+    assert_allclose(on_device.by_lag, on_cpu.by_lag, atol=1e-5)
+
+
+@pytest.mark.parametrize("generator", ["gru", "marginal"])
+def test_generators_and_one_prediction(generator):
+    model, x = from_zoo("gru")(), series(6)
+    fitted = wx.WinIT(model, generator=generator).fit(x).generator
+    predictors = [wx.Predictor(model, device=device) for device in ("cpu", DEVICE)]
+    for at in (None, -1):
+        winits = [wx.WinIT(predictor, generator=fitted, samples=2, distance="js") for predictor in predictors]
+        on_cpu, on_device = (winit.attribute(x, lengths=LENGTHS, at=at) for winit in winits)
+        assert_allclose(on_device.values, on_cpu.values, atol=1e-5)
+
+
+def test_a_model_behind_a_lambda_resumes():
+    model, moved = on_both(from_zoo("gru")().eval())
+    behind = wx.Predictor(lambda x: moved(x), output="logits", inputs="torch", device=DEVICE)
+    on_cpu, on_device = (wx.WinIT(m, generator="carry").attribute(series()) for m in (model, behind))
+    assert on_device.meta["route"] == RESUME, on_device.meta["skipped"]
+    assert_allclose(on_device.by_lag, on_cpu.by_lag, atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [wx.models.GRUClassifier, wx.models.LSTMClassifier])
+@pytest.mark.parametrize(("features", "hidden", "layers"), [(39, 200, 1), (3, 8, 2)])
+def test_the_compiled_kernel(make, features, hidden, layers):
+    model, moved = on_both(make(features, hidden=hidden, layers=layers))
+    x = series(2, 8, features)
+    expected = wx.WinIT(model, generator="carry", window=4).attribute(x)
+    exp = wx.WinIT(moved, generator="carry", window=4, compile=True).attribute(torch.tensor(x, device=DEVICE))
+    assert exp.meta["route"] == COMPILED, exp.meta["skipped"]
+    assert_allclose(exp.by_lag, expected.by_lag, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gru, 3 layers", "convnet"])
+def test_the_monitor_and_episodes(name):
+    x = series(2)
+    on_cpu, on_device = (wx.WinIT(model, generator="carry", window=4) for model in on_both(from_zoo(name)()))
+    expected = on_cpu.attribute(x)
+    monitor = on_device.monitor()
+    assert_allclose([monitor.update(step).importance[-1] for step in x[0]], expected.by_lag[0, ..., 0], atol=1e-5)
+    changes = [winit.episodes(expected, k=1).to_frame()["change"] for winit in (on_device, on_cpu)]
+    assert_allclose(*changes, atol=1e-5)
 
 
 def test_ordshap():
-    model = MODELS["gru"][1]()
-    on_cpu, on_gpu = (
-        wx.OrdShap(m, baseline=0.0).attribute(series(2), block=2) for m in (model, copy.deepcopy(model).cuda())
-    )
-    assert_allclose(on_gpu.gamma, on_cpu.gamma, atol=1e-5)
+    explainers = [wx.OrdShap(model, baseline=0.0) for model in on_both(from_zoo("gru")())]
+    on_cpu, on_device = (explainer.attribute(series(2, 8), block=2) for explainer in explainers)
+    assert_allclose(on_device.gamma, on_cpu.gamma, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["gru", "lstm, 4 classes", "convnet"])
+def test_contributions(name):
+    x = series(6)
+    explainers = [wx.Contributions(model, budget=512).fit(x) for model in on_both(from_zoo(name)())]
+    on_cpu, on_device = (explainer.attribute(x, lengths=LENGTHS, block=4) for explainer in explainers)
+    assert_allclose(on_device.signed, on_cpu.signed, atol=1e-4)
+
+    # Rounding may change which stretch is split next, so of the adaptive scores only the sum must be the same.
+    adaptive = explainers[1].attribute(series(2, 200))
+    assert_allclose(adaptive.base + adaptive.signed.sum((1, 2)), adaptive.output, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gru", "convnet"])
 @pytest.mark.parametrize("method", wx.baselines.__all__)
 def test_baselines(name, method):
-    model, x = MODELS[name][1](), series(6)
+    model, x = from_zoo(name)(), series(4)
     options = {"Dynamask": {"steps": 5}, "FIT": {"epochs": 1}}.get(method, {})
     on_cpu = getattr(wx.baselines, method)(model, **options).fit(x)
-    on_gpu = copy.copy(on_cpu)  # the same fitted generator
-    on_gpu.predictor = wx.Predictor(model, device="cuda")
-    tolerance = 1e-3 if method in ("Dynamask", "GradientShap") else 1e-5  # a sort, and noise drawn on the device
-    assert_allclose(on_gpu.attribute(x).values, on_cpu.attribute(x).values, atol=tolerance)
+    on_device = on_cpu.with_predictor(wx.Predictor(model, device=DEVICE))  # with all that it has learned
+    tolerance = 1e-3 if method == "Dynamask" else 1e-5  # its sort turns rounding into another order
+    assert_allclose(on_device.attribute(x).values, on_cpu.attribute(x).values, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["gru, 3 layers", "lstm, 4 classes"])
-def test_fused_cells_the_monitor_and_episodes(name):
-    model, x = MODELS[name][1](), series(2)
-    on_cpu = wx.WinIT(model, generator="carry", window=4)
-    on_gpu = wx.WinIT(copy.deepcopy(model).cuda(), generator="carry", window=4, compile=True)
-    expected, exp, monitor = on_cpu.attribute(x), on_gpu.attribute(torch.tensor(x).cuda()), on_gpu.monitor()
-    assert_allclose(exp.by_lag, expected.by_lag, atol=1e-5)
-    assert_allclose([monitor.update(step).importance[-1] for step in x[0]], expected.by_lag[0, ..., 0], atol=1e-5)
-    assert_allclose(*(w.episodes(expected, k=1).to_frame()["change"] for w in (on_gpu, on_cpu)), atol=1e-5)
+def test_evaluation():
+    data = wx.datasets.from_arrays(series(40), np.arange(40) % 2)
+    scores = {"some method": np.abs(data.test.x)}
+    options = {"k": 3, "strategies": ["end", "std", "mean", "undo"]}
+    on_cpu, on_device = (wx.evaluate(model, data, scores, **options) for model in on_both(from_zoo("gru")()))
+    assert_allclose(on_device["value"], on_cpu["value"], atol=1e-4)
 
 
 def test_training():
-    data, model = wx.datasets.state(n_series=200, n_steps=20), wx.models.GRUClassifier(D, hidden=16)
-    history = wx.models.fit(model, data.train, device="cuda", lr=0.02)
+    data = wx.datasets.state(n_series=200, n_steps=20)
+    model = wx.models.GRUClassifier(D, hidden=16)
+    history = wx.models.fit(model, data.train, device=DEVICE, lr=0.02)
     assert history["valid_loss"].min() < 0.5
-    assert wx.WinIT(model).fit(data.train).attribute(data.test).meta["engine"] == "resume"
+    assert wx.WinIT(model).fit(data.train).attribute(data.test).meta["route"] == RESUME

@@ -9,6 +9,7 @@ __all__ = ['write_table', 'read_table', 'hardware', 'origin', 'provenance', 'sta
 import json
 import platform
 from pathlib import Path
+from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -69,13 +70,14 @@ def provenance(table: pd.DataFrame) -> str:
     "Where a table came from, in full."
     about = table.attrs
     sizes = ", ".join(f"{name}={value}" for name, value in about["sizes"].items())
-    return f"{origin(table)}; torch {about['torch']}, seed {about['seed']}, {about['seconds']} s\n{sizes}"
+    summary = f"{origin(table)}; torch {about['torch']}, seed {about['seed']}, {about['seconds']} s"
+    return "\n".join(filter(None, [summary, sizes, about.get("note")]))
 
 
 def stamp(figure: "Figure", *tables: pd.DataFrame) -> "Figure":
     "`figure`, with the origin of its numbers at its foot."
-    origins = dict.fromkeys(map(origin, tables))
-    figure.supxlabel("\n".join(origins), x=0.995, ha="right", fontsize=7, color=GREY)
+    lines = [fill(text, 120) for text in dict.fromkeys(map(origin, tables))]
+    figure.supxlabel("\n".join(lines), x=0.995, ha="right", fontsize=7, color=GREY)
     return figure
 
 # %% ../../nbs/14_paper/00_results.ipynb #d24483aa
