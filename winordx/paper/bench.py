@@ -170,7 +170,7 @@ def cohort_speed(series: int = 64, steps: int = 48, features: int = 39, device: 
     rows = []
     for compile in (False, True):
         winit = WinIT(model, generator=fitted.generator, compile=compile)
-        route = winit.attribute(x[:4], progress=False).meta["engine"]  # the first call compiles
+        route = winit.attribute(x[:4], progress=False).meta["route"]  # the first call compiles
         took = seconds(_explaining(winit, x))
         rows.append((series, compile, route, took, series / took))
     return pd.DataFrame(rows, columns=["series", "compile", "route", "seconds", "series_a_second"])
