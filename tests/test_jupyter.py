@@ -9,6 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 import winordx as wx
+from winordx.contributions.result import ContributionExplanation
 
 NAME = "<b>from $5 to $9</b>"
 SETUP = f"""
@@ -22,6 +23,10 @@ model = wx.Predictor(lambda x: x.cumsum(1).sum(2), output="logits")
 winit = wx.WinIT(model, generator="carry", window=2)
 exp = winit.attribute(data.train)
 order = wx.OrdShap(model, baseline=0.0).attribute(data.train[:2], block=3, per_feature=True)
+why = wx.Contributions(model, baseline=0.0).attribute(data.train[:2])
+forecaster = wx.Predictor(lambda x: 2 * x[:, -3:], output="values", per_step=False)
+forecast = wx.Contributions(forecaster, baseline=0.0, target=(0, 0)).attribute(data.train[:1])
+episodes = winit.episodes(exp)
 table = wx.evaluate(model, data.train, dict(WinIT=exp), k=2, strategies=["std"])
 assert "matplotlib.pyplot" not in sys.modules  # so that the first plot is what starts the backend
 """
@@ -33,6 +38,10 @@ PLOTS = [
     "order.plot_gamma()",
     "order.plot_places()",
     "order.plot_scatter()",
+    "order.plot_summary()",
+    "why.waterfall()",
+    "why.plot()",
+    "forecast.plot_forecast()",
     "wx.evaluation.plot(table)",
 ]
 ONE_FIGURE = [
@@ -49,7 +58,7 @@ before = dict(plt.rcParams)
 plt.close(exp.plot_lags())
 print(plt.isinteractive(), dict(plt.rcParams) == before, plt.rcParams["axes.spines.top"], plt.get_fignums())
 """
-CARDS = ["exp", "order", "data.train"]
+CARDS = ["exp", "order", "why", "episodes", "data", "data.train"]
 REPORT = "wx.explain(winit, data.train, background=data.train, show=[0], progress=False)"
 
 
@@ -74,9 +83,9 @@ def test_a_figure_shows_exactly_once(outputs, source):
 
 
 def test_every_plot_is_among_those_tried():
-    for name, kind in [("exp", wx.Explanation), ("order", wx.OrderExplanation)]:
-        methods = [method for method in dir(kind) if method.startswith("plot")]
-        assert {f"{name}.{method}()" for method in methods} <= {*PLOTS, "order.plot_summary()"}
+    tried = set(re.findall(r"\.(\w+)\(", " ".join(PLOTS)))
+    for kind in (wx.Explanation, wx.OrderExplanation, ContributionExplanation):
+        assert {method for method in dir(kind) if method.startswith("plot")} <= tried
 
 
 def test_a_plot_leaves_the_settings_alone(outputs):

@@ -105,7 +105,7 @@ def test_shards_from_another_run_are_refused(tmp_path):
     assert before == {path: path.read_bytes() for path in (tmp_path / "a").iterdir()}
 
     wx.WinIT(lambda x: x[..., 0].sigmoid(), generator="carry").attribute(x, out=tmp_path / "b")
-    with pytest.raises(ValueError, match="what the model or the generator returns"):
+    with pytest.raises(ValueError, match="what the model returns"):
         wx.WinIT(lambda x: x[..., 1].sigmoid(), generator="carry").attribute(x, out=tmp_path / "b")
 
 

@@ -52,7 +52,11 @@ class _Fields(Explanation):
         return self.data.real
 
     def _scores(self) -> pd.DataFrame:
-        tables = [super()._scores()]
+        cells = super()._scores()
+        if self.words is not None and self.labels is not None:  # the features of a text are its words
+            word = self.words[cells["series"], cells["step"]]
+            cells["feature"] = self.labels[cells["series"], word]
+        tables = [cells]
         for name, scores in self.extras.items():
             by_row = scores.reshape(len(self), -1)
             totals = {"size": np.abs(by_row).sum(1), "direction": by_row.sum(1)}

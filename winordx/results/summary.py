@@ -58,6 +58,9 @@ def _mean_with_interval(totals: pd.DataFrame, name: str, weights: "pd.Series[flo
     return pd.DataFrame({name: mean, f"{name}_low": mean - margin, f"{name}_high": mean + margin})
 
 # %% ../../nbs/03_results/01_summary.ipynb #2762d89e
+_MEANS = ("size", "direction", "position")  # the last is OrdShap's
+
+
 def _totals(scores: pd.DataFrame, cohort: Cohort) -> pd.DataFrame:
     "Each feature's sums over time in each series. `weight` is the size behind its mean `step`."
     weight = scores["size"].clip(lower=0).where(scores["step"].notna(), 0)
@@ -79,7 +82,7 @@ def summarise(pieces: Iterable[pd.DataFrame], cohort: Cohort) -> pd.DataFrame:
     equal_weights = pd.Series(1.0, totals.index)
     columns = [
         totals.groupby(["subgroup", "feature"]).size().to_frame("series"),
-        *(_mean_with_interval(totals, name, equal_weights) for name in totals.columns.drop("step")),
+        *(_mean_with_interval(totals, name, equal_weights) for name in _MEANS if name in totals),
         _mean_with_interval(totals, "step", step_weights),
     ]
     table = pd.concat(columns, axis=1).reset_index()
@@ -136,7 +139,7 @@ def draw_summary(
     time_unit: str,
 ) -> "Figure":
     "Means with their intervals on the left, and a map over time for each subgroup on the right."
-    columns = [name for name in ("size", "direction", "position") if name in table]
+    columns = [name for name in _MEANS if name in table]
     widths = [1.6] * len(columns) + [max(1.5, 4 / len(subgroups))] * len(subgroups)
     row_height = 0.2 + 0.05 * len(subgroups)
     height = 1.9 + row_height * len(features)
