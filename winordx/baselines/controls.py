@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from .base import Baseline, Scores, typical_values
 from winordx.baselines.differentiating import (
@@ -26,7 +25,8 @@ from ..calling.targets import Target, check_target
 from ..core.categories import Categories
 from ..core.checks import Progress, progress_bar
 from ..core.inputs import Inputs
-from ..core.series import Array, Split, equal_lengths, last_observed, to_numpy
+from ..core.preprocessing import carry_forward
+from ..core.series import Array, Split, equal_lengths, to_numpy
 from ..results.explanation import Explanation
 
 # %% ../../nbs/11_baselines/08_controls.ipynb #23ede539
@@ -39,7 +39,7 @@ def _distances(data: Split, others: Array, categories: Categories) -> Array:
 
 
 def _jumps(data: Split, categories: Categories) -> Array:
-    filled = to_numpy(last_observed(torch.from_numpy(data.x.astype(float))))
+    filled = carry_forward(data.x.astype(float))
     previous = np.concatenate([filled[:, :1], filled[:, :-1]], 1)
     return _distances(data, previous, categories)
 
@@ -81,12 +81,13 @@ class Jump(Baseline):
 # %% ../../nbs/11_baselines/08_controls.ipynb #0f7a6ad1
 def _mean_gradients(model: BoundModel, inputs: Inputs, continuous: Array, target: Target | None) -> Array:
     "(feature,): the gradient of the last logit, summed over time and averaged over the series."
-    targets = explained_outputs(model, inputs, model.predictions(inputs), target)
     total = np.zeros(len(continuous))
     with differentiating(model, inputs, "WeightedJump"), progress_bar("auto", len(inputs), "WeightedJump") as bar:
         for rows in equal_lengths(inputs.data, partial(gradient_rows, model, features=len(continuous))):
-            batch = model.batch(inputs[rows])
-            output = LastOutput(model, batch, model.tensor(targets[rows]), model.tensor(continuous))
+            part = inputs[rows]
+            targets = explained_outputs(model, part, model.predictions(part), target)
+            batch = model.batch(part)
+            output = LastOutput(model, batch, model.tensor(targets), model.tensor(continuous))
             total += to_numpy(output.gradients(batch.x[:, None]).sum((0, 1, 2)))
             bar.update(len(rows))
     return total / len(inputs)

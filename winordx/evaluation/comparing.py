@@ -6,6 +6,7 @@
 __all__ = ['evaluate']
 
 # %% ../../nbs/12_evaluation/04_comparing.ipynb #0f9542fc
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -38,23 +39,31 @@ class _Explaining:
 
     test: Split
     train: Split | None
-    fit_options: dict[str, Any]
-    attribute_options: dict[str, Any]
+    categorical: list[int]
+    options: dict[str, Any]  # for `attribute`
     at: int | None
 
     def claim(self, name: str, source: Any) -> Claim:
         "The claim of an explainer, a result or an array."
         try:
-            return Claim.of(self._explain(source) if hasattr(source, "attribute") else source, self.test)
+            return Claim.of(self._explain(name, source) if hasattr(source, "attribute") else source, self.test)
         except (ValueError, TypeError) as error:
             error.add_note(f"This concerns explainers[{name!r}], which must be or give a score for each cell.")
             raise
 
-    def _explain(self, explainer: Any) -> Any:
+    def _explain(self, name: str, explainer: Any) -> Any:
         if self.train is not None and not getattr(explainer, "is_fitted", True):
-            explainer = copy(explainer).fit(self.train, **self.fit_options)
+            fit_options = {"categorical": self.categorical} if self.categorical else {}
+            explainer = copy(explainer).fit(self.train, **fit_options)
+        can_be_told = isinstance(explainer, Explainer) and not isinstance(explainer, Random)
+        if can_be_told and not set(self.categorical) <= set(explainer.categories_.codes):
+            warnings.warn(
+                f"explainers[{name!r}] was not told of all the categorical features, and reads their codes as "
+                "quantities. Fit it with categorical=.",
+                stacklevel=2,
+            )
         takes_at = self.at is not None and "at" in signature(explainer.attribute).parameters
-        return explainer.attribute(self.test, **self.attribute_options, **({"at": self.at} if takes_at else {}))
+        return explainer.attribute(self.test, **self.options, **({"at": self.at} if takes_at else {}))
 
 
 def _with_random(explainers: Mapping[str, Any], predictor: Predictor, seed: int) -> dict[str, Any]:
@@ -203,8 +212,8 @@ def evaluate(
     explaining = _Explaining(
         inputs.data,
         train=None if background is None else train,
-        fit_options={"categorical": list(categories.codes)} if categories else {},
-        attribute_options={"progress": progress and "auto"} | ({"extras": inputs.marked_extras()} if extras else {}),
+        categorical=list(categories.codes),
+        options={"progress": progress and "auto"} | ({"extras": inputs.marked_extras()} if extras else {}),
         at=at,
     )
     claims = {name: explaining.claim(name, source) for name, source in sources.items()}

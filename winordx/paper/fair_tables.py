@@ -30,7 +30,8 @@ def _further_scores(run: Run, name: str, fold: int, method: str) -> Array:
     if method == "TIMING":
         explainer: Any = baselines.TIMING(model, stretches=50, seed=fold)
     else:
-        explainer = getattr(baselines, method)(model).fit(fold_of(run, name, fold)[0])
+        train, _ = fold_of(run, name, fold)
+        explainer = getattr(baselines, method)(model).fit(train[::5] if method == "WeightedJump" else train)
     return explainer.attribute(sample(run, name, fold, count_for(run, name)), progress=False).values
 
 
@@ -41,7 +42,7 @@ def controls(run: Run, name: str, fold: int) -> pd.DataFrame:
     return judged(run, name, fold, count_for(run, name), by_method, fraction=None)
 
 # %% ../../nbs/14_paper/11_fair_tables.ipynb #ef207e40
-_STAYS = {"quick": 2, "cpu": 50, "paper": 400}  # in each fold
+_STAYS = {"quick": 2, "cpu": 40, "paper": 400}  # in each fold
 FINAL = ("WinIT, at=-1", "WinIT, marginal", "Contributions")
 
 
