@@ -285,7 +285,7 @@ def test_padded_windows_and_a_fixed_batch_size():
 def test_the_table_is_the_same_in_any_units(units):
     model = MODELS["gru"][1]().eval()
     scale = np.array([units, 1, 1], np.float32)
-    rescaled = wx.Predictor(lambda x: model(x / torch.tensor(scale)), output="logits")
+    rescaled = wx.Predictor(lambda x: model(x / torch.tensor(scale)), output="logits", inputs="torch")
     options = {"explainers": {"a": series(seed=1)}, "strategies": ["std-bal", "mean", "undo"], "k": 4}
     expected = wx.evaluate(model, series(), **options).query("method == 'a'")
     table = wx.evaluate(rescaled, series() * scale, **options).query("method == 'a'")
