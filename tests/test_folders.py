@@ -129,6 +129,34 @@ def test_a_counter_costs_nothing_and_a_harmless_edit_is_checked_once(tmp_path):
     assert rows_to_finish("edited") < from_scratch / 3
 
 
+def test_a_cache_that_has_filled_is_not_taken_for_other_weights(tmp_path):
+    cache = {}
+
+    def model(x):
+        return np.stack([cache.setdefault(series.tobytes(), series[:, 0].copy()) for series in x])
+
+    expected = explain(model, X[:16], tmp_path)
+    assert_allclose(explain(model, X[:16], tmp_path).values, expected.values)
+
+
+def test_another_generator_of_the_user_is_refused(tmp_path):
+    class Capped(wx.models.CarryGenerator):
+        def __init__(self, cap):
+            super().__init__()
+            self.cap = cap
+
+        def forecast(self, x, *args):
+            return super().forecast(x, *args).clamp(max=self.cap)
+
+    x = np.zeros((32, 4, 2))
+    x[:, 3, 1] = 10 + np.arange(32) % 4
+    x[13, 1, 0] = 3  # the only value above a cap that is ever carried forward
+    model = wx.Predictor(lambda x: x.sum(2), output="values")
+    wx.WinIT(model, generator=Capped(4)).attribute(x, out=tmp_path)
+    with pytest.raises(ValueError, match="what the model or the generator returns"):
+        wx.WinIT(model, generator=Capped(2)).attribute(x, out=tmp_path)
+
+
 def test_a_second_writer_is_refused_while_the_first_is_at_work(tmp_path):
     refusals = []
 

@@ -83,6 +83,24 @@ def test_a_summary_gives_each_subgroup_its_means_and_t_intervals():
     assert table.loc["south"].index.tolist() == ["b", "a", "c"]
 
 
+@pytest.mark.parametrize("method", ["WinIT", "OrdShap", "Contributions", "IG"])
+def test_every_kind_of_result_sums_up_a_linear_model(method):
+    x = np.zeros((8, 3, 3))
+    x[:, 1] = np.random.default_rng(0).uniform(1, 2, (8, 3))
+    model = wx.Predictor(lambda x: (x @ torch.tensor(WEIGHTS)).sum(1), output="values")
+    result = {
+        "WinIT": lambda: wx.WinIT(model, generator="marginal").fit(0 * x).attribute(x, at=-1),
+        "OrdShap": lambda: wx.OrdShap(model, baseline=0.0).attribute(x[:, 1:], per_feature=True),
+        "Contributions": lambda: wx.Contributions(model, baseline=0.0).attribute(x),
+        "IG": lambda: wx.baselines.IntegratedGradients(model).attribute(x),
+    }[method]()
+    table = result.summary(by=np.arange(8) < 3).set_index(["subgroup", "feature"]).loc[True].sort_index()
+    expected = x[:3, 1].mean(0) * WEIGHTS
+    assert_allclose(table["direction"], expected, atol=1e-5)
+    assert_allclose(table["size"], abs(expected), atol=1e-5)
+    assert_allclose(table["step"][:2], 0 if method == "OrdShap" else 1, atol=1e-5)
+
+
 def test_repeating_a_subject_does_not_narrow_the_intervals():
     exp = made_up(subjects=np.arange(12))
     once = exp.summary()

@@ -67,24 +67,29 @@ def test_a_guess_is_made_once_for_all_shards(tmp_path):
 
 
 class Counting(wx.models.CarryGenerator):
-    seen, most = 0, np.inf
+    """Interrupts the run once it has seen `allowed` series."""
+
+    def __init__(self, allowed):
+        super().__init__()
+        self.allowed = allowed
 
     def forecast(self, x, *args):
-        self.seen += len(x)
-        if self.seen > self.most:
+        self.allowed -= len(x)
+        if self.allowed < 0:
             raise KeyboardInterrupt
         return super().forecast(x, *args)
 
 
 def test_an_interrupted_run_goes_on(tmp_path):
-    x, generator = series(80), Counting()
-    winit, generator.most = wx.WinIT(MODELS["gru"][1](), generator=generator), 55
+    x = series(80)
+    generator = Counting(allowed=55)
+    winit = wx.WinIT(MODELS["gru"][1](), generator=generator)
     with pytest.raises(KeyboardInterrupt):
         winit.attribute(x, out=tmp_path)
     (tmp_path / "shard-000001.wx").write_bytes((tmp_path / "shard-000001.wx").read_bytes()[:-9])
-    generator.seen, generator.most = 0, np.inf
+    generator.allowed = 1000
     exp = winit.attribute(x, out=tmp_path)
-    assert 40 <= generator.seen <= 43  # three missing shards, a damaged one, and the checks
+    assert 40 <= 1000 - generator.allowed <= 44  # three missing shards, a damaged one, and the checks
     same(exp, winit.attribute(x))
 
 

@@ -3,7 +3,8 @@
 from winordx import baselines, datasets, evaluation, models, ordshap
 from winordx.contributions.explainer import Contributions
 from winordx.evaluation.comparing import evaluate
-from winordx.results.explanation import VERSION, Explanation
+from winordx.results.explanation import Explanation
+from winordx.results.result import VERSION
 from winordx.ordshap.explainer import OrdShap
 from winordx.ordshap.result import OrderExplanation
 from winordx.calling.predictor import Predictor

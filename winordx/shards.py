@@ -25,8 +25,8 @@ from .core.checks import Progress, progress_bar, whole_number
 from .core.series import Array, Split, check_values, to_numpy
 from .core.storage import FilePath, digest, read, write
 from .core.storage import load_file as load
-from .results.explanation import Result
-from .results.joining import R, join
+from .results.joining import join
+from .results.result import R, Result
 from .runner import running
 
 # %% ../nbs/09_shards.ipynb #182e205f

@@ -27,7 +27,7 @@ from ..core.series import Series, as_fitted
 from ..core.storage import FilePath
 from .work import Plan, Work
 from .workers import run_work
-from ..results.joining import R
+from ..results.result import R
 
 # %% ../../nbs/04_explainer/04_base.ipynb #182ca6b5
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def outline(model: Any, callbacks: Any = None) -> Outline:
 
 # %% ../../nbs/04_explainer/01_fingerprint.ipynb #c5b69c29
 class Fingerprint(NamedTuple):
-    weights: str  # a digest of the model's arrays
+    weights: list[str]  # a short digest of each of the model's arrays
     code: str  # a digest of everything, with its code and settings
     complete: bool  # False if some part could not be looked into
 
@@ -150,5 +150,5 @@ def _unchanged(before: Outline, after: Outline) -> Iterator[str]:
 def fingerprint(before: Outline, after: Outline) -> Fingerprint:
     "The fingerprint of a model, from its outlines before and after a call."
     leaves = list(_unchanged(before, after))
-    weights = sorted({leaf for leaf in leaves if leaf.startswith(_WEIGHTS)})
-    return Fingerprint(digest(weights), digest(leaves), _OPAQUE not in leaves)
+    weights = sorted({digest(leaf)[:16] for leaf in leaves if leaf.startswith(_WEIGHTS)})
+    return Fingerprint(weights, digest(leaves), _OPAQUE not in leaves)

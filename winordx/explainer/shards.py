@@ -149,6 +149,8 @@ def _model_record(work: Work[Any]) -> dict[str, Any]:
     callbacks = [work.predictor.select, work.plan.callbacks]
     before = outline(model, callbacks)
     answers = _answers(work)
+    if work.plan.callbacks is not None:
+        work[:1]()  # so that their counters move too
     return {"answers": answers, **fingerprint(before, outline(model, callbacks))._asdict()}
 
 # %% ../../nbs/04_explainer/02_shards.ipynb #9b8f86ae
@@ -234,7 +236,9 @@ def _check_index(folder: Path, index: dict[str, Any], identity: dict[str, Any], 
         raise _refusal(folder, "method" if "method" in differing else ", ".join(differing))
     if "model" not in index:
         return
-    if index["model"]["weights"] != model["weights"]:
+    kept_weights = set(index["model"]["weights"])
+    weights = set(model["weights"])
+    if kept_weights - weights and weights - kept_weights:  # arrays that only came or only went may be a cache
         raise _refusal(folder, "the model's weights")
     if not _same_answers(model["answers"], index["model"]["answers"]):
         raise _refusal(folder, "what the model returns")

@@ -16,12 +16,7 @@ import pandas as pd
 from ..core.checks import one_of, whole_number
 from ..core.series import Array
 from .plots import canvas, heat_map, plain
-from .result import VERSION as VERSION
-from .result import Result as Result
-from .result import by_series
-from .result import feature_index as feature_index
-from .result import moment as moment
-from .result import when as when
+from .result import Result, by_series, feature_index, moment, when
 from .series_plot import Shaded, draw_feature, draw_predictions, label_times, shade_episode
 
 if TYPE_CHECKING:

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.series import Array
-from .result import ArrayPath, Joining, Result, joinings, listed_meta, series_arrays, with_arrays
-from .result import R as R
+from .result import ArrayPath, Joining, R, Result, joinings, listed_meta, series_arrays, with_arrays
 
 # %% ../../nbs/03_results/05_joining.ipynb #05f09538
 _ENGINES = ("resume", "causal", "prefix")  # fastest first
