@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+from datetime import datetime
 from decimal import Decimal
 
 import dateutil.tz
@@ -202,7 +203,7 @@ def test_offsets_have_their_usual_sign(texts, utc):
 
 def test_days_follow_the_local_calendar_however_the_zone_is_given():
     days = pd.date_range("2024-03-29", periods=5, freq="D", tz="Europe/London")
-    for times in (days, days.astype(str), days.tz_convert(dateutil.tz.gettz("Europe/London"))):
+    for times in (days, days.astype(str), [datetime.fromisoformat(str(day)) for day in days]):
         data = one(times, np.arange(5.0), step="1D")
         assert data.x.ravel().tolist() == [0, 1, 2, 3, 4] and data.measured.all()
 

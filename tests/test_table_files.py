@@ -70,8 +70,8 @@ FILES = {
 
 @pytest.mark.parametrize("form", FILES)
 def test_files_as_programs_save_them(form, read):
-    expected = read(ward().to_csv(index=False).encode(), static="age")
-    data = read(FILES[form](ward()), static="age")
+    expected = read(ward().to_csv(index=False).encode(), static="age", categorical="place")
+    data = read(FILES[form](ward()), static="age", categorical="place")
     for field in ("x", "y", "ids", "times", "feature_names", "classes"):
         assert_array_equal(getattr(data.test, field), getattr(expected.test, field))
     assert data.categories == {"place": ("North", "Süd")}
@@ -83,6 +83,8 @@ def test_files_as_programs_save_them(form, read):
     [
         (b"id,t,y,v\n1,1,0,2,5\n", "Line 2 of"),
         (b"id,t,y,v,w\n1,1,0,2,\n1,2,0,2,7\n1,3,0,2,5,\n", "Line 4 of"),
+        (b"id,t,y,v,w,\n1,1,0,2,6,\n1,2,0,2,7,\n1,3,0,5,\n", "Line 4 of"),
+        (b"id,t,y,v\n1,31 Dec 05:00,0,2\n", "not a time like the others"),
         (b"id,t,y,,v\n1,1,0,2,5\n", "has no name, but holds '2' at line 2"),
         (b",id,t,y,v\n64,1,1,0,5\n64,1,2,0,5\n", "has no name, but holds '64' at line 2"),
         (b'id,t,y,v,note\n1,1,0,2,"a\n1,2,0,3,b\n2,1,1,2,c"\n', "quotation mark that runs on to line 4"),
@@ -104,6 +106,11 @@ def test_files_that_cannot_be_read(content, error, tmp_path, capsys):
     (tmp_path / "bad").write_bytes(content)
     assert run(tmp_path / "bad") == 2
     assert error in capsys.readouterr().err
+
+
+def test_text_that_no_option_names_is_not_a_feature_in_silence(read):
+    with pytest.raises(UserWarning, match="'place' holds text, and the model reads it as 2 categories"):
+        read(ward().to_csv().encode())
 
 
 def test_a_spreadsheet_error_is_not_dropped_in_silence(read):

@@ -81,6 +81,18 @@ def _dataset(path: str, layout: Layout, encoding: str, decimal: str, **options: 
         mark = table_decimal(table, layout, find_sources(table, layout), mark, point_is_usual=False)
     return datasets.from_frame(table, **asdict(layout), standardise=True, decimal=mark, **options)
 
+
+def _warn_of_unnamed_text(data: datasets.Dataset, layout: Layout) -> None:
+    "Text that no option names may be notes, which can give the label away."
+    named = {*(layout.features or ()), *layout.static, *layout.categorical}
+    for name in data.categories:
+        if name not in named:
+            warnings.warn(
+                f"{name!r} holds text, and the model reads it as {len(data.categories[name])} categories. "
+                "Confirm that with categorical=, or leave it out with features=.",
+                stacklevel=2,
+            )
+
 # %% ../../nbs/15_cli/02_commands.ipynb #6e6f4ac1
 def explain(
     path: str,  # a CSV, .xlsx or Parquet file
@@ -109,6 +121,7 @@ def explain(
     data = _dataset(
         path, layout, encoding, decimal, step=_step(step), repeated=repeated or None, dayfirst=is_day_first, seed=seed
     )
+    _warn_of_unnamed_text(data, layout)
     Path(out).mkdir(parents=True, exist_ok=True)
     explain_table(data, Path(out), seed, label=label, declared_classes=label in layout.categorical)
 

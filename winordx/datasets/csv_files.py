@@ -108,11 +108,14 @@ def _rows(path: Path, lines: list[str], start: int, separator: str, width: int) 
 def _check_widths(path: Path, rows: Mapping[int, list[str]], width: int) -> None:
     lengths = Counter(map(len, rows.values()))
     usual = max(lengths, key=lengths.__getitem__, default=width)
-    last_has_gaps = any(len(cells) == usual >= width and not cells[width - 1].strip() for cells in rows.values())
+    last_has_gaps = any(len(cells) >= width and not cells[width - 1].strip() for cells in rows.values())
     for line, cells in rows.items():
-        may_be_shifted = last_has_gaps and len(cells) > usual
-        if len(cells) < width or may_be_shifted or any(cell.strip() for cell in cells[width:]):
+        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(f"Line {line} of {path} has {len(cells)} cells, but its header names {width} columns.")
+        may_have_gained = len(cells) > usual and (last_has_gaps or not all(cell.strip() for cell in cells[:width]))
+        may_have_lost = len(cells) < usual and not cells[width - 1].strip()
+        if may_have_gained or may_have_lost:
+            raise ValueError(f"Line {line} of {path} has {len(cells)} cells, but most lines have {usual}.")
 
 # %% ../../nbs/05_datasets/16_csv_files.ipynb #5c638199
 _SEPARATORS = ",;\t|"

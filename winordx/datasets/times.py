@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .cells import MISSING_WORDS, Column, is_text, map_cells, refuse, trimmed
+from .cells import MISSING_WORDS, STRAY_ROW, Column, is_text, map_cells, refuse, trimmed
 from .numbers import NUMBER, numbers
 
 # %% ../../nbs/05_datasets/11_times.ipynb #edb21d6c
@@ -25,7 +25,7 @@ _WHOLE_DATE = re.compile(
     r"""\d{4}[-/.]\d{1,2}\b                                # 2024-01-31
       | \d{8}T                                             # 20240131T1300
       | (?=.*\b[A-Za-z]{3})                                # a month's name, with
-        .*\b(?:\d{4}|\d{1,2}[-\ ][A-Za-z]+[-\ ]\d{2})\b    # a long year, or as 31-Jan-24
+        .*\b(?:\d{4}|\d{1,2}[-\ ][A-Za-z]+[-\ ]\d{2}(?!:))\b  # a long year, or as 31-Jan-24
     """,
     re.VERBOSE,
 )
@@ -165,10 +165,10 @@ def _since_midnight(text: str) -> str:
 
 def _text_times(column: Column, decimal: str, dayfirst: bool | None) -> Times:
     texts = map_cells(partial(trimmed, gaps=MISSING_WORDS), column)
-    refuse(column, texts.isna(), "where a time is needed.")
+    refuse(column, texts.isna(), f"where a time is needed. {STRAY_ROW}")
     is_number = map_cells(NUMBER[decimal].fullmatch, texts).notna()
     if is_number.mean() > 0.5:
-        values = numbers(column, decimal, "The other times are.")
+        values = numbers(column, decimal, "The other times are numbers.")
         is_whole = (values % 1 == 0) & (values.abs() < 2**63)
         return Times(values.astype(np.int64) if is_whole.all() else values)
     is_clock = map_cells(_TIME_OF_DAY.fullmatch, texts).notna()
@@ -180,7 +180,7 @@ def _text_times(column: Column, decimal: str, dayfirst: bool | None) -> Times:
 
 def read_times(column: Column, decimal: str, dayfirst: bool | None) -> Times:
     "`column` as numbers, durations or dates. No cell may be empty."
-    refuse(column, column.isna(), "where a time is needed.")
+    refuse(column, column.isna(), f"where a time is needed. {STRAY_ROW}")
     if isinstance(column.dtype, pd.PeriodDtype):
         column = pd.Series(pd.PeriodIndex(column).to_timestamp(), column.index, name=column.name)
     elif is_text(column) or isinstance(column.dtype, pd.ArrowDtype):
