@@ -267,6 +267,14 @@ def test_the_command_explains_a_quantity_by_categories_and_static_inputs(tmp_pat
     costs = model(wards, age=torch.tensor([50] * 3), plan=torch.tensor([1] * 3))[:, -1, 0]
     assert_allclose(costs.detach(), [300, 600, 300], atol=30)
 
+    why = wx.load(tmp_path / "out/contributions.wx")
+    rows = table[table["id"] == int(why.ids[0])]
+    assert_allclose(why.output[0], rows["y"].iloc[0], atol=40)
+    stretches = why.stretches(0).set_index("feature")
+    assert stretches.loc["age", "value"] == rows["age"].iloc[0]
+    assert_allclose(stretches.loc["age", "contribution"], 2 * (rows["age"].iloc[0] - table["age"].mean()), atol=25)
+    assert why.meta["categories"]["plan"] == ["basic", "premium"] and why.sentence(0) in printed
+
 
 def test_the_command_says_when_the_held_out_series_have_one_class(tmp_path, capsys):
     ward().assign(y=lambda t: np.where(t["id"] == 5, "died", "home"))[["id", "t", "y", "dose"]].to_csv(

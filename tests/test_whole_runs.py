@@ -18,7 +18,8 @@ def test_demo_finds_the_delayed_spike(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert number("AUPRC", printed) >= 0.99 and number("mean rank", printed) < 1.1
     assert "feature 0 spiked to" in (tmp_path / "delayed_spike-report.html").read_text(encoding="utf-8")
-    assert "order effect" in printed and figures(tmp_path) == ["delayed_spike-ordshap.png", "delayed_spike-winit.png"]
+    assert printed.index("Why this prediction?") < printed.index("WinIT") < printed.index("order effect")
+    assert figures(tmp_path) == [f"delayed_spike-{name}.png" for name in ("ordshap", "waterfall", "winit")]
 
 
 def test_demo_explains_a_real_stay(real_data, tmp_path, capsys):
@@ -27,4 +28,5 @@ def test_demo_explains_a_real_stay(real_data, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert number("last hour:", printed) >= 0.82 and number("predicted risk", printed) > 0.5
     assert "resume engine" in printed and re.search(r"feature +hour +value", printed)
-    assert "hours 42 to 47" in printed and figures(tmp_path) == ["physionet2012-ordshap.png", "physionet2012-winit.png"]
+    assert "hours 42 to 47" in printed
+    assert figures(tmp_path) == [f"physionet2012-{name}.png" for name in ("ordshap", "waterfall", "winit")]

@@ -22,6 +22,7 @@ from ..models.classifiers import SavedModel
 from ..models.held_out import classifier_score, regression_score
 from ..models.table_model import outputs_for, trained_table_model
 from ..models.training import labelled_outputs
+from ..report.report import Report
 
 # %% ../../nbs/15_cli/01_table.ipynb #1d853f2a
 def _labels(part: Split) -> Array:
@@ -104,6 +105,22 @@ def _held_out(model: SavedModel, data: Dataset) -> tuple[str, Array]:
         interest = np.maximum.reduceat(interest, np.cumsum(test.lengths) - test.lengths)
     return score, interest
 
+# %% ../../nbs/15_cli/01_table.ipynb #5dbcbd9b
+def _write(report: Report, model: SavedModel, out: Path, score: str) -> None:
+    import matplotlib.pyplot as plt
+
+    print(f"\n{report}\n")
+    about = "The model is a GRU that was trained on this table. The series shown in full were held out."
+    report.to_html(out / "report.html", notes=[about, score])
+    waterfall = report.contributions.waterfall(0)
+    waterfall.savefig(out / "waterfall.png", dpi=150)
+    plt.close(waterfall)
+    report.contributions.save(out / "contributions.wx")
+    report.winit.to_csv(out / "scores.csv")
+    report.winit.save(out / "explanation.wx")
+    model.save(out / "model.wx")
+    print(f"Wrote report.html, waterfall.png, contributions.wx, scores.csv, explanation.wx and model.wx to {out}")
+
 # %% ../../nbs/15_cli/01_table.ipynb #eab42746
 def _joined(first: Split, second: Split) -> Split:
     arrays: dict[str, Any] = {
@@ -136,16 +153,12 @@ def explain_table(
         model,
         series,
         background=data.train,
-        extras=data.extras(series),
+        extras=data.extras(series) or None,
+        background_extras=data.extras(data.train) or None,
+        categorical=data.categories or None,
         show=np.argsort(-interest, kind="stable")[:3].tolist(),
         at=-1 if np.asarray(series.y).ndim == 1 else None,
         seed=seed,
         progress=progress,
     )
-    print(f"\n{report.episodes}\n")
-    about = "The model is a GRU that was trained on this table. The series shown in full were held out."
-    report.to_html(out / "report.html", notes=[about, score])
-    report.winit.to_csv(out / "scores.csv")
-    report.winit.save(out / "explanation.wx")
-    model.save(out / "model.wx")
-    print(f"Wrote report.html, scores.csv, explanation.wx and model.wx to {out}")
+    _write(report, model, out, score)
