@@ -53,7 +53,7 @@ def name_list(argument: str, names: Sequence[Hashable] | None) -> tuple[Hashable
 
 # %% ../../nbs/05_datasets/14_columns.ipynb #a2991e8c
 def _require_columns(df: pd.DataFrame, argument: str, names: Sequence[Hashable]) -> None:
-    counts = Counter(df.columns)
+    counts: Counter[Hashable] = Counter(df.columns)
     for name in names:
         if counts[name] != 1:
             raise ValueError(
@@ -113,6 +113,7 @@ class Sources(NamedTuple):
 
 def find_sources(df: pd.DataFrame, layout: Layout) -> Sources:
     "The cells of the features and of the static inputs."
+    names: Sequence[Hashable]
     if layout.variable is None:
         taken = {*layout.roles.values(), *layout.static}
         names = [name for name in df.columns if name not in taken] if layout.features is None else layout.features

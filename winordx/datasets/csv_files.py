@@ -69,8 +69,9 @@ def _check_unnamed(path: Path, column: Column, position: int) -> None:
 def named_columns(path: Path, table: pd.DataFrame, all_are_features: bool) -> pd.DataFrame:
     "`table` without its unnamed columns. They are checked only if the caller wants every column."
     if all_are_features:
-        for position in np.flatnonzero(table.columns == ""):
-            _check_unnamed(path, table.iloc[:, position], int(position))
+        for position, (name, column) in enumerate(table.items()):
+            if name == "":
+                _check_unnamed(path, column, position)
     return table.loc[:, table.columns != ""]
 
 # %% ../../nbs/05_datasets/16_csv_files.ipynb #1ba50f33

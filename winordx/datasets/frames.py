@@ -170,7 +170,7 @@ def _filled(part: Split, train: Split, categories: Texts, fill: str | None, stan
 
 def _with_unknown(categories: Texts, data: Split) -> Texts:
     "`categories`, with a last one for the features that some series begin without."
-    begins_with_gap = dict(zip(data.feature_names, np.isnan(data.x[:, 0]).any(0)))
+    begins_with_gap = pd.Series(np.isnan(data.x[:, 0]).any(0), data.feature_names)
     return {name: (*texts, UNKNOWN) if begins_with_gap[name] else texts for name, texts in categories.items()}
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.limits import require_memory
-from .cells import map_cells, trimmed
+from .cells import trimmed
 from .csv_files import HEADER_ROWS, Sheet, find_header, header_names, named_columns, read_csv
 
 # %% ../../nbs/05_datasets/17_table_files.ipynb #1de76ae4
@@ -50,8 +50,9 @@ def _below_header(path: Path, cells: pd.DataFrame, names: list[str], header_row:
             f"The first is in column {names[column]!r} at row {table.index[row]}.",
             stacklevel=2,
         )
-    is_filled = np.column_stack([map_cells(trimmed, column).notna() for _, column in table.items()])
-    return table.iloc[is_filled.any(1), is_filled.any(0) | (table.columns != "")]
+    is_filled = table.fillna("").map(trimmed).notna()
+    is_kept = is_filled.any().to_numpy() | (table.columns != "")
+    return table.loc[is_filled.any(axis=1), is_kept]
 
 
 def _workbook(path: Path, needed: Sequence[str]) -> pd.DataFrame:

@@ -175,9 +175,14 @@ def _text_times(column: Column, decimal: str, dayfirst: bool | None) -> Times:
     if is_clock.mean() > 0.5:
         refuse(column, ~is_clock, "which is not a time of day like the others.")
         return Times(pd.to_timedelta(map_cells(_since_midnight, texts)), is_clock=True)
-    return _zoned_dates(column, texts, dayfirst)
 
+    is_first = ~texts.duplicated().to_numpy()  # a table repeats its dates many times, and each is parsed once
+    dates = _zoned_dates(column[is_first], texts[is_first], dayfirst)
+    positions = pd.Index(texts[is_first]).get_indexer(pd.Index(texts))
+    local = None if dates.local is None else dates.local.iloc[positions].set_axis(column.index)
+    return Times(dates.instants.iloc[positions].set_axis(column.index), local)
 
+# %% ../../nbs/05_datasets/11_times.ipynb #3507dda6
 def read_times(column: Column, decimal: str, dayfirst: bool | None) -> Times:
     "`column` as numbers, durations or dates. No cell may be empty."
     refuse(column, column.isna(), f"where a time is needed. {STRAY_ROW}")

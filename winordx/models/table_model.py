@@ -79,7 +79,7 @@ def _untrained(data: Dataset, n_classes: int | None, seed: int) -> TableModel:
     train = data.train
     static = data.extras(train)
     inputs = dict(zip(train.feature_names, train.x[train.real].T)) | static
-    codes = [
+    codes: list[list[int]] = [
         np.unique(values).astype(int).tolist() if name in data.categories else [] for name, values in inputs.items()
     ]
     model = TableModel(codes, list(static), n_classes, seed=seed)
