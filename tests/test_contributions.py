@@ -642,8 +642,8 @@ def check_stay(why):
     assert table.loc[0, ["from", "to", "value", "unit"]].tolist() == [1, 2, 110, "bpm"]
     assert_allclose(table["contribution"], [3, 1.5, -1])
     assert why.sentence(0) == (
-        "The model puts the probability of “died” at 92.4%, compared with 27% for the baseline. It is raised most by "
-        "pulse $1 or $2 = 110 bpm (mean of hours 1 to 2) and age = 80. "
+        "The model puts the probability of “died” at 92.4%, compared with 27% for the reference input. "
+        "It is raised most by pulse $1 or $2 = 110 bpm (mean of hours 1 to 2) and age = 80. "
         "It is lowered most by <b>pressure = 100 mmHg (hour 2)."
     )
     bars = why.waterfall(0, rows=2).axes[0].patches

@@ -121,7 +121,7 @@ def in_words(stretch: Stretch, data: Split, series: int) -> str:
     if len(np.unique(_known_values(stretch))) > 1:
         where = f"mean of {where}"
     if line.measured is not None and not line.measured[stretch.places].any():
-        where += ", not measured then"
+        where += ", carried forward" if line.measured[: stretch.start].any() else ", not measured"
     return f"{what} ({where})"
 
 # %% ../../nbs/10_contributions/09_account.ipynb #cc41a296

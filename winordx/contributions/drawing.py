@@ -34,7 +34,7 @@ def percent(probability: float) -> str:
 
 
 def quantity(account: Account) -> str:
-    "What is explained, such as 'log-odds of died'."
+    "What is explained, such as 'log-odds of death'."
     name, versus = account.output_name, account.versus_name
     if account.scale == "value":
         return name
@@ -127,7 +127,8 @@ def _finish(figure: "Figure", image: "AxesImage", account: Account, bottom: "Axe
     bottom.set_xlabel(plain(account.data.time_unit))
     bottom.locator_params(axis="x", integer=True)
     label_times(bottom, account.data, account.series)
-    figure.colorbar(image, ax=figure.axes, label="contribution of a step", aspect=30, pad=0.02)
+    figure.align_ylabels()
+    figure.colorbar(image, ax=figure.axes, label="contribution", aspect=30, pad=0.02)
     title = f"Series {account.data.ids[account.series]}, {quantity(account)}: {_level(account, account.output)}"
     figure.axes[0].set_title(plain(title), loc="left")
 

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from ..calling.binding import bind
 from ..calling.bound import BoundModel
 from ..calling.targets import Target, check_target
-from .cells import check_scored_extras, extra_references, feature_columns
+from .cells import check_scored_extras, extra_references
 from .games import Removal
 from .readout import SCALES, check_versus, scale_name
 from .result import ContributionExplanation
@@ -30,6 +30,7 @@ from ..core.series import Array, Series, Split
 from ..core.storage import FilePath
 from ..explainer.base import Explainer
 from ..explainer.work import Plan
+from ..ordshap.players import group_columns
 from winordx.ordshap.references import (
     check_baseline,
     reference_for,
@@ -228,7 +229,8 @@ class Contributions(_WithReferences):
         groups = self.settings["groups"]
         groups = None if groups is None else check_groups(groups, data.feature_names)
         block = None if block is None else whole_number("block", block)
-        removal = Removal(reference, feature_columns(groups, data.feature_names), self.extra_references_, block)
+        columns = np.arange(data.x.shape[2]) if groups is None else group_columns(groups, data.feature_names)
+        removal = Removal(reference, columns, self.extra_references_, block)
 
         meta = {
             "target": self.settings["target"],

@@ -42,7 +42,7 @@ class Removal:
     "How cells are removed."
 
     reference: Array | None  # (references, time, feature); None with `since`
-    columns: Array  # from `feature_columns`
+    columns: Array  # (feature,): the column of the result in which each is scored, or -1
     extras: Mapping[str, Array] = field(default_factory=dict)  # from `extra_references`
     block: int | None = None
 

@@ -124,7 +124,7 @@ def account_of(why: _Fields, series: int, name: str | None = None) -> Account:
         lines = list(_word_lines(why, series, why.words[series], why.labels[series]))
     lines += [line for name in why.extras for line in _extra_lines(why, series, name)]
 
-    reference_name = "for a typical input" if why.meta["baseline"] == "mean" else "for the baseline"
+    reference_name = "for a typical input" if why.meta["baseline"] == "mean" else "for the reference input"
     earlier = None
     if why.words is not None:
         reference_name = "with the text hidden"
@@ -137,7 +137,7 @@ def account_of(why: _Fields, series: int, name: str | None = None) -> Account:
     return Account(why.data, series, lines, *ends, why.meta["scale"], *names, reference_name, earlier)
 
 # %% ../../nbs/10_contributions/12_result.ipynb #63f645a2
-def _plot_forecast(why: _Fields, series: int, history: int | str | None, count: int) -> "Figure":
+def _plot_forecast(why: _Fields, series: int, history: int | str | None, count: int, name: str | None) -> "Figure":
     shape = why.meta["output_shape"]
     if why.meta["scale"] != "value" or len(shape) > 2 or why.predictions.shape[2] == 1:
         raise ValueError(
@@ -149,7 +149,7 @@ def _plot_forecast(why: _Fields, series: int, history: int | str | None, count: 
     if history is None and (why.groups is not None or by_horizon.shape[1] != len(why.names)):
         raise ValueError(f"Say which feature the forecast continues, with history=: one of {why.names}.")
     column = variable if history is None else feature_index("history", history, why.names)
-    account = account_of(why, series)
+    account = account_of(why, series, name)
     line = account.lines[column]
     same_units = why.data.raw is None and line.values is not None
     return draw_forecast(
@@ -219,6 +219,7 @@ class ContributionExplanation(_Fields):
         *,
         history: int | str | None = None,  # the feature that is forecast; needed unless the model forecasts them all
         features: int = 4,
+        name: str | None = None,
     ) -> "Figure":
         "The history, the forecast, and what drove the explained horizon."
-        return _plot_forecast(self, self._index(series), history, whole_number("features", features))
+        return _plot_forecast(self, self._index(series), history, whole_number("features", features), name)
