@@ -367,6 +367,16 @@ def test_static_future_and_coded_extras_equal_the_same_numbers_as_features():
     assert {"age", "plan", "ward"} <= set(why.stretches()["feature"]) & set(why.summary()["feature"])
 
 
+def test_codes_in_a_float_extra_are_declared_or_draw_a_warning():
+    risk = nn.Embedding.from_pretrained(torch.tensor([[0.0], [1], [99], [4]]))
+    model = values(lambda x, ward: x.sum(1) + risk(ward.long()))
+    x, extras = series(5, 2, 1), {"ward": np.array([3, 3, 3, 1, 0], "float32")}
+    with pytest.warns(UserWarning, match=r"extras\['ward'\] up in an embedding"):
+        wx.Contributions(model).fit(x, extras=extras).attribute(x, extras=extras)
+    why = wx.Contributions(model).fit(x, extras=extras, categorical=["ward"]).attribute(x, extras=extras)
+    assert_allclose(why.extras["ward"], [0, 0, 0, -3, -4], atol=1e-6)
+
+
 def test_extras_that_fit_did_not_see_stay_as_they_are():
     x = doubles(2, 3, 1)
     scaled = values(lambda x, dose: x.sum((1, 2)) * dose)
@@ -527,6 +537,7 @@ def test_the_next_token_of_a_language_model(tokenizer):
         return raw[10] - raw[8]
 
     assert_allclose(why.signed[0, :, 0], by_cells(on_tokens, np.array([5, 6, 7]), 2), atol=1e-9)
+    assert why.predictions.shape == (1, 3, 1)  # not the whole vocabulary
     assert "hot" in why.sentence() and "cold" in why.sentence()
 
 

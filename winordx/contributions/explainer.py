@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from ..calling.binding import bind
 from ..calling.bound import BoundModel
+from ..calling.codes import warn_of_coded_extras
 from ..calling.targets import Target, check_target
 from .cells import check_scored_extras, extra_references
 from .games import Removal
@@ -148,6 +149,7 @@ def _for_text(
             prepared.output_index(settings["versus"], argument="versus"),
             settings["budget"],
             settings["seed"],
+            keeps_all_outputs=prepared.meta["task"] != "next token",
         )
         meta = {**prepared.meta, "target": target, "versus": versus, "at": -1}
         return solve(bound, inputs, question, meta, progress, labels=labels)
@@ -194,6 +196,8 @@ class _WithReferences(Explainer[ContributionExplanation]):
                 f"at={meta['at']} has no prediction: with context={model.context} the first is at step "
                 f"{model.first_step}. Pass a later step."
             )
+        averaged = {name for name, reference in removal.extras.items() if reference.dtype.kind == "f"}
+        warn_of_coded_extras(model, inputs, sorted(averaged - set(self.categories_.extras)))
         return solve(model, inputs, _question(model, removal, self.settings), meta, progress, groups=groups)
 
 # %% ../../nbs/10_contributions/14_explainer.ipynb #6ff95d6c

@@ -17,7 +17,7 @@ from .account import Account, Line, number, stretch_table
 from .cells import as_grid
 from .drawing import Forecast, draw_forecast, draw_series, draw_waterfall, draw_words, quantity
 from .sentences import in_a_sentence
-from ..core.checks import whole_number
+from ..core.checks import position, whole_number
 from ..core.series import Array
 from ..results.explanation import Explanation
 from ..results.result import by_series, feature_index, moment
@@ -117,7 +117,7 @@ def _output_names(why: _Fields, series: int, name: str | None) -> tuple[str, str
 
 def account_of(why: _Fields, series: int, name: str | None = None) -> Account:
     "One series of `why`, ready to be told or drawn. `name` replaces that of the explained output."
-    series = why._index(series)
+    series = position("series", series, len(why), "series")
     if why.words is None or why.labels is None:
         lines = list(_feature_lines(why, series))
     else:
@@ -126,11 +126,13 @@ def account_of(why: _Fields, series: int, name: str | None = None) -> Account:
 
     reference_name = "for a typical input" if why.meta["baseline"] == "mean" else "for the reference input"
     earlier = None
+    if why.groups is not None and sum(map(len, why.groups.values())) < len(why.feature_names):
+        reference_name = "with these groups removed"
     if why.words is not None:
         reference_name = "with the text hidden"
     if why.since is not None and why.earlier is not None:
         then = moment(why.data, series, why.since[series])
-        reference_name = f"had nothing changed after {then}"
+        reference_name = f"had {'nothing' if why.groups is None else 'these groups not'} changed after {then}"
         earlier = None if np.isnan(why.earlier[series]) else (then, float(why.earlier[series]))
     ends = float(why.base[series]), float(why.output[series])
     names = _output_names(why, series, name)

@@ -100,7 +100,7 @@ def forecast_agreement(
     seeds: Sequence[int] = (0, 1),
     series: int = 20,
     updates: int = 600,  # in training
-    long_rounds: int = 100,
+    long_rounds: int = 50,
     device: str = "cpu",
 ) -> pd.DataFrame:
     "How far the default budget agrees with a long run, for the third step of each forecast."
