@@ -35,7 +35,8 @@ def test_winit_leaves_missing_cells_missing():
 
 @pytest.mark.parametrize("method", ["gru", "carry", "marginal", *wx.baselines.__all__])
 def test_every_method_scores_them_0_and_never_fills_them(method):
-    x, model, seen = np.repeat(holed(1), 3, 0), aware(), []
+    x, seen = np.repeat(holed(1), 3, 0), []
+    model = Net(lambda m, x: m.inner(x).mean(1), inner=aware())  # pooled, so that every call starts at step 0
     if method in wx.baselines.__all__:
         explainer = getattr(wx.baselines, method)(logits(model), **{"Dynamask": {"steps": 3}}.get(method, {}))
     else:

@@ -1,4 +1,4 @@
-"""One network behind many habits. Each gives the plain network's scores, on the engine that the manual names."""
+"""One network behind many habits. Each gives the plain network's scores, on the route that the manual names."""
 
 import copy
 import json
@@ -99,70 +99,75 @@ def soft(f):
     return lambda m, *args: f(m, *args).softmax(-1)
 
 
-# The manual's row: (engine, classes, the model as it is handed over)
+# The manual's row: (route, classes, the model as it is handed over)
 KINDS = {
-    "Logits of shape (B, T, K), also when T equals K": ("resume", T, lambda: scored(Plain())),
-    "Shape (B, K)": ("resume", T, lambda: scored(habit(lambda m, x: m.logits(x)[:, -1]))),
-    "Shape (B, 1, K)": ("resume", T, lambda: scored(habit(lambda m, x: m.logits(x)[:, -1:]))),
-    "Shape (B, K, T)": ("resume", T, lambda: scored(habit(lambda m, x: m.logits(x).mT))),
-    "Shape (B, T)": ("resume", 1, lambda: scored(habit(lambda m, x: m.logits(x)[..., 0], 1))),
+    "Logits of shape (B, T, K), also when T equals K": ("resume-tuned", T, lambda: scored(Plain())),
+    "Shape (B, K)": ("resume-tuned", T, lambda: scored(habit(lambda m, x: m.logits(x)[:, -1]))),
+    "Shape (B, 1, K)": ("resume-tuned", T, lambda: scored(habit(lambda m, x: m.logits(x)[:, -1:]))),
+    "Shape (B, K, T)": ("resume-tuned", T, lambda: scored(habit(lambda m, x: m.logits(x).mT))),
+    "Shape (B, T)": ("resume-tuned", 1, lambda: scored(habit(lambda m, x: m.logits(x)[..., 0], 1))),
     "Shape (B), by a bare squeeze()": (
-        "resume",
+        "resume-tuned",
         1,
         lambda: scored(habit(lambda m, x: m.logits(x)[:, -1].squeeze(), 1)),
     ),
-    "Ends in a sigmoid": ("resume", 1, lambda: habit(lambda m, x: m.logits(x).sigmoid(), 1)),
-    "Ends in a softmax": ("resume", T, lambda: habit(soft(Plain.logits))),
-    "Ends in a log-softmax": ("resume", T, lambda: habit(lambda m, x: m.logits(x).log_softmax(-1))),
-    "Returns (output, hidden)": ("resume", T, lambda: scored(habit(with_hidden))),
+    "Ends in a sigmoid": ("resume-tuned", 1, lambda: habit(lambda m, x: m.logits(x).sigmoid(), 1)),
+    "Ends in a softmax": ("resume-tuned", T, lambda: habit(soft(Plain.logits))),
+    "Ends in a log-softmax": ("resume-tuned", T, lambda: habit(lambda m, x: m.logits(x).log_softmax(-1))),
+    "Returns (output, hidden)": ("resume-tuned", T, lambda: scored(habit(with_hidden))),
     "Returns a dict": (
-        "resume",
+        "resume-tuned",
         T,
         lambda: Predictor(habit(lambda m, x: {"a": x, "p": m.logits(x).softmax(-1)}), select="p"),
     ),
     "Returns an object with .logits": (
-        "resume",
+        "resume-tuned",
         T,
         lambda: scored(habit(lambda m, x: SimpleNamespace(logits=m.logits(x)))),
     ),
     "Takes time first": (
-        "resume",
+        "resume-tuned",
         T,
         lambda: Predictor(habit(soft(lambda m, x: m.logits(x.transpose(0, 1)).transpose(0, 1))), layout="tbf"),
     ),
-    "Takes channels first": ("resume", T, lambda: Predictor(habit(soft(lambda m, x: m.logits(x.mT))), layout="bft")),
-    "forward(x, lengths), with packed sequences": ("resume", T, lambda: scored(habit(packed))),
-    "float64": ("resume", T, lambda: scored(Plain().double())),
-    "bfloat16": ("resume", T, lambda: scored(Plain().bfloat16())),
-    "Builds its own initial state": ("resume", T, lambda: scored(habit(own_state))),
-    "Keeps its state between calls": ("resume", T, lambda: scored(habit(keeps_state))),
-    "Changes a buffer in each call": ("resume", T, lambda: scored(counting())),
-    "Left in training mode": ("resume", T, lambda: scored(Plain().train())),
-    "torch.compile(model)": ("resume", T, lambda: scored(torch.compile(Plain()))),
-    "model.compile()": ("resume", T, lambda: scored(compiled_in_place())),
+    "Takes channels first": (
+        "resume-tuned",
+        T,
+        lambda: Predictor(habit(soft(lambda m, x: m.logits(x.mT))), layout="bft"),
+    ),
+    "forward(x, lengths), with packed sequences": ("resume-tuned", T, lambda: scored(habit(packed))),
+    "float64": ("resume-tuned", T, lambda: scored(Plain().double())),
+    "bfloat16": ("resume-tuned", T, lambda: scored(Plain().bfloat16())),
+    "Builds its own initial state": ("resume-tuned", T, lambda: scored(habit(own_state))),
+    "Keeps its state between calls": ("resume-tuned", T, lambda: scored(habit(keeps_state))),
+    "Changes a buffer in each call": ("resume-tuned", T, lambda: scored(counting())),
+    "Left in training mode": ("resume-tuned", T, lambda: scored(Plain().train())),
+    "torch.compile(model)": ("resume-tuned", T, lambda: scored(torch.compile(Plain()))),
+    "model.compile()": ("resume-tuned", T, lambda: scored(compiled_in_place())),
     "TorchScript, scripted": ("causal", T, lambda: scored(torch.jit.script(Plain().train()))),
     "TorchScript, traced": (
         "causal",
         T,
         lambda: scored(torch.jit.trace(Plain(), torch.zeros(2, T, D), check_trace=False)),
     ),
-    "A function around a module in training mode": ("causal", T, around_a_training_module),
-    "A NumPy function": ("causal", T, in_numpy),
+    "A function around a module in training mode": ("resume-tuned", T, around_a_training_module),
+    "A NumPy function around a module": ("resume-tuned", T, in_numpy),
 }
 
 
 @pytest.fixture(params=KINDS)
 def kind(request):
-    engine, classes, make = KINDS[request.param]
+    route, classes, make = KINDS[request.param]
     with warnings.catch_warnings(action="ignore"):  # tracing
-        return SimpleNamespace(name=request.param, engine=engine, model=make(), plain=Plain(classes))
+        return SimpleNamespace(name=request.param, route=route, model=make(), plain=Plain(classes))
 
 
 def test_winit(kind):
     x, generator = series(3, T), Table(T, 1, 3)
     exp = wx.WinIT(kind.model, window=3, generator=generator).attribute(x)
     assert_allclose(exp.by_lag, oracle(kind.plain, x, generator), atol=1e-5)
-    assert exp.meta["engine"] == kind.engine and ("resume" in exp.meta["refused"]) == (kind.engine != "resume")
+    assert exp.meta["route"] == kind.route, exp.meta["skipped"]
+    assert ("resume" in exp.meta["refused"]) == (exp.meta["engine"] != "resume")
 
 
 def test_ordshap(kind):
@@ -173,9 +178,17 @@ def test_ordshap(kind):
     assert_allclose(ours.gamma, plain.gamma, atol=1e-5)
 
 
+def test_contributions(kind):
+    ours, plain = (
+        wx.Contributions(m, baseline=0.0, scale="output").attribute(series(2, T), block=3, lengths=[6, 4])
+        for m in (kind.model, scored(kind.plain))
+    )
+    assert_allclose(ours.signed, plain.signed, atol=1e-5)
+
+
 def test_baselines(kind):
     methods = [wx.baselines.FO, lambda m: wx.baselines.Dynamask(m, steps=2), wx.baselines.IntegratedGradients]
-    if kind.name == "A NumPy function":
+    if kind.name == "A NumPy function around a module":
         with pytest.raises(ValueError, match="needs gradients"):
             methods[-1](kind.model).attribute(series(2, T))
         methods = methods[:1]
@@ -274,7 +287,7 @@ def test_fixed_length(name):
     exp = wx.WinIT(model, window=5, generator=generator).attribute(x)
     assert_allclose(exp.by_lag, expected[..., :5], atol=1e-5)
     assert_allclose(exp.values[:, 0], expected[:, 0, :, C - 1 : 5].mean(-1), atol=1e-5)  # only complete windows count
-    assert np.isnan(exp.predictions[:, : C - 1]).all() and exp.meta["engine"] == "prefix"
+    assert np.isnan(exp.predictions[:, : C - 1]).all() and exp.meta["route"] == "windowed"
 
     with pytest.warns(UserWarning, match="steps 0 to 1 reach none.*at=-1"):
         assert not wx.WinIT(model, window=2, generator=generator).attribute(x).values[:, :2].any()
@@ -291,7 +304,7 @@ def test_fixed_length(name):
     assert not occluded[:, : C - 1].any() and occluded[:, C - 1 :].all()
 
 
-def test_a_window_is_never_padded():
+def test_a_window_is_not_padded_unasked():
     winit = wx.WinIT(fixed_models()["An MLP on a flattened window"][0], generator="carry")
     with pytest.raises(ValueError, match="Series 1 has 3 steps, fewer than context=4"):
         winit.attribute(series(2, 9), lengths=[9, 3])
@@ -299,12 +312,71 @@ def test_a_window_is_never_padded():
         winit.attribute(series(2, 9), at=2)
 
 
-def test_the_manual_lists_these_kinds_and_engines():
-    cells = json.loads((Path(__file__).parents[1] / "nbs/90_own_model.ipynb").read_text(encoding="utf-8"))["cells"]
+def fed(forward):
+    return habit(lambda m, x, **extras: m.logits(forward(x, **extras)))
+
+
+def with_state_for_four(m, x):
+    zeros = torch.zeros(1, 4, H)
+    return m.head(m.rnn(x, (zeros, zeros))[0])
+
+
+class Coded(Plain):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2, 1)
+
+    def forward(self, x):
+        return self.logits(torch.cat([self.table(x[..., 0].long()), x[..., 1:]], -1))
+
+
+def as_exported():
+    any_size = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
+    network = Net(lambda m, x: m.head(m.layer(x).tanh().cumsum(1)), layer=nn.Linear(D, H))
+    return torch.export.export(network, (torch.tensor(series(4, T)),), dynamic_shapes=(any_size,))
+
+
+# Kinds whose scores are compared elsewhere. The manual's row: (route, the model, what `attribute` is given)
+FURTHER_KINDS = {
+    "Takes static or future inputs": (
+        "resume-tuned",
+        lambda: scored(fed(lambda x, age: x * age[:, None, None])),
+        {"age": np.array([0.5, 1.0, 2.0])},
+    ),
+    "Takes a mask, time gaps or time stamps": (
+        "resume-tuned",
+        lambda: scored(fed(lambda x, mask: x * mask)),
+        {"mask": wx.PerStep(series(3, T, seed=1) > 0, removed=0)},
+    ),
+    "Takes the lengths under another name": (
+        "resume-tuned",
+        lambda: scored(habit(lambda m, x, sizes: packed(m, x, sizes)), lengths_as="sizes"),
+        None,
+    ),
+    "Looks a feature up in an embedding": ("resume-tuned", lambda: scored(Coded()), None),
+    "DataParallel": ("resume-tuned", lambda: scored(nn.DataParallel(Plain())), None),
+    "Takes a fixed number of series": ("causal", lambda: scored(habit(with_state_for_four), batch_size=4), None),
+    "An exported program": ("causal", lambda: scored(as_exported()), None),
+    "Trained on padded windows": ("windowed", lambda: scored(Plain(), context=T + 1, pad="front"), None),
+}
+
+
+@pytest.mark.parametrize("name", FURTHER_KINDS)
+def test_the_routes_of_further_kinds(name):
+    route, make, extras = FURTHER_KINDS[name]
+    x = series(3, T)
+    x[..., 0] = x[..., 0] > 0
+    exp = wx.WinIT(make(), generator="carry", window=3).fit(x, categorical=[0]).attribute(x, extras=extras)
+    assert exp.meta["route"] == route, exp.meta["skipped"]
+
+
+def test_the_manual_lists_these_kinds_and_routes():
+    (tutorial,) = (Path(__file__).parents[1] / "nbs/00_tutorials").glob("*_own_model.ipynb")
+    cells = json.loads(tutorial.read_text(encoding="utf-8"))["cells"]
     text = "".join("".join(cell["source"]) for cell in cells).replace("`", "")
-    listed = dict(re.findall(r"^\| (.+?) \|.*\| (resume|causal|prefix) \|", text, re.MULTILINE))
-    expected = {name: engine for name, (engine, *_) in KINDS.items()} | dict.fromkeys(fixed_models(), "prefix")
-    assert listed.items() >= expected.items()
+    listed = dict(re.findall(r"^\| ([^|]+) \|[^|]*\| ([a-z-]+) \|$", text, re.MULTILINE))
+    expected = {name: route for name, (route, *_) in (KINDS | FURTHER_KINDS).items()}
+    assert listed.items() >= (expected | dict.fromkeys(fixed_models(), "windowed")).items()
 
 
 def everything_about(model):

@@ -32,6 +32,8 @@ from ..core.series import Array, Series, Split, as_split, check_values, first_ce
 def _adopt_lengths(inputs: Inputs, name: str) -> Inputs:
     "`inputs` with the extra `name` as its lengths."
     data = inputs.data
+    if not data.real.all() and not np.array_equal(inputs.extras[name], data.lengths):
+        raise ValueError(f"extras[{name!r}] differs from the lengths of the series. Give them once, with lengths=.")
     try:
         lengths = as_split(data, inputs.extras[name], scan=False).lengths
     except ValueError as error:
@@ -39,8 +41,6 @@ def _adopt_lengths(inputs: Inputs, name: str) -> Inputs:
             f"extras[{name!r}] is the model's argument for the lengths, but {error} "
             "If it holds something else, pass Predictor(model, lengths_as=None)."
         ) from error
-    if not data.real.all() and not np.array_equal(lengths, data.lengths):
-        raise ValueError(f"extras[{name!r}] differs from the lengths of the series. Give them once, with lengths=.")
     data = replace(data, lengths=lengths)
     if inputs.data.real.all():
         warn_of_front_padding(data)

@@ -6,6 +6,7 @@
 __all__ = ['uncompiled', 'unwrapped', 'copy_of', 'packed', 'unpacked']
 
 # %% ../../nbs/02_calling/03_copying.ipynb #c7987ff9
+import inspect
 import io
 from copy import deepcopy
 from dataclasses import dataclass
@@ -54,6 +55,25 @@ def _with_plain_weights(module: nn.Module) -> nn.Module:
             setattr(part, name, nn.Parameter(weight))
     return twin
 
+# %% ../../nbs/02_calling/03_copying.ipynb #258bf381
+class _GeneratedModule(nn.Module):
+    "Computes what the module of an exported program does."
+
+    def __init__(self, graph: nn.Module) -> None:
+        super().__init__()
+        twin = copy_of(graph)
+        self.generated = type(twin).forward
+        for name in self.generated.__code__.co_names:
+            if hasattr(twin, name):
+                setattr(self, name, getattr(twin, name))
+        for part in self.children():
+            if inspect.isfunction(part.forward):  # and so not a method
+                enclosed = inspect.getclosurevars(part.forward).nonlocals.values()
+                vars(part)["forward"] = next(filter(inspect.isfunction, enclosed), part.forward)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.generated(self, *args, **kwargs)
+
 # %% ../../nbs/02_calling/03_copying.ipynb #9aef7869
 @dataclass(frozen=True)
 class _Archive:
@@ -71,6 +91,8 @@ def packed(model: Any) -> Any:
             torch.jit.save(model, file)
         return _Archive(file.getvalue(), is_script=isinstance(model, torch.jit.ScriptModule))
     model = unwrapped(model)
+    if isinstance(model, torch.fx.GraphModule) and hasattr(model, "range_constraints"):  # from an exported program
+        return _GeneratedModule(model)
     if isinstance(model, nn.Module) and any(map(parametrize.is_parametrized, model.modules())):
         return _with_plain_weights(model)
     return model

@@ -161,7 +161,7 @@ def confirmed_hint(caller: Caller, batch: Batch, message: str, longest: int) -> 
     if advice := _stale_state(caller, batch):
         return advice
     trials = chain(
-        _extras_trials(caller, batch), _size_trials(caller, batch, message, longest), _form_trials(caller, batch)
+        _extras_trials(caller, batch), _form_trials(caller, batch), _size_trials(caller, batch, message, longest)
     )
     return next((trial.advice for trial in trials if _runs(trial)), None)
 

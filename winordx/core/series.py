@@ -235,7 +235,13 @@ def as_fitted(data: Split, fitted: tuple[str, ...] | None) -> Split:
         return data
     if len(names) != len(fitted):
         raise ValueError(f"x has {len(names)} features, but fit saw {len(fitted)}. Fit on data with the same features.")
-    if names != fitted and set(names) == set(fitted):
+    places = {name.casefold(): place for place, name in enumerate(fitted)}
+    moved = [
+        name
+        for place, name in enumerate(names)
+        if name != fitted[place] and places.get(name.casefold(), place) != place
+    ]
+    if moved:
         raise ValueError(f"x has its features in the order {names}, but fit saw {fitted}. Put them in the same order.")
     return replace(data, feature_names=fitted) if names == default_names(len(names)) else data
 
