@@ -12,6 +12,7 @@ enum { LANES = 4, SUMS = 24 };
 enum { LANES = 4, SUMS = 12 };
 #endif
 enum { GRU_GATES = 3, LSTM_GATES = 4, MOST_ROWS = SUMS / GRU_GATES };
+enum { BLOCK = 48 }; /* rows that use one vector's weights while those are in the fastest cache */
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int ivec __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -45,84 +46,90 @@ INLINE vec one_plus_exp2(vec v) {
 /* tanh(u), for v = -2 u log2(e). */
 INLINE vec scaled_tanh(vec v) { return 2.f / one_plus_exp2(v) - 1.f; }
 
-/* Write a tile's new states, both for the next step and for the caller. */
-INLINE void store(const Step *s, long first, const int rows, long vectors, vec next[][vectors]) {
-    for (int r = 0; r < rows; r++) {
-        vec *h = (vec *)s->h + (first + r) * vectors;
-        float *out = s->out + (first + r) * s->units;
-        for (long j = 0; j < vectors; j++) {
-            h[j] = next[r][j];
-            if (j < s->units / LANES) ((vec *)out)[j] = next[r][j];
-            else for (long k = 0; k < s->units % LANES; k++) out[j * LANES + k] = next[r][j][k];
-        }
+INLINE long vectors_in(const Step *s) { return (s->units + LANES - 1) / LANES; }
+
+/* Write vector j of a row's new state. The last vector may be only partly used. */
+INLINE void store(const Step *s, long row, long j, vec state) {
+    float *out = s->out + row * s->units + j * LANES;
+    if (j < s->units / LANES) *(vec *)out = state;
+    else for (long k = 0; k < s->units % LANES; k++) out[k] = state[k];
+}
+
+/* Add the products of `count` inputs of each row with their weights. The shorter of the two sides stays in
+ * registers while the longer streams past, which leaves just enough registers for the sums. */
+INLINE void add_products(vec sum[][LSTM_GATES], const vec *w, const float *inputs, long stride, long count,
+                         const int gates, const int rows) {
+    _Pragma("GCC unroll 2") for (long k = 0; k < count; k++, w += gates) {
+        if (gates < rows) EACH(r, rows) EACH(g, gates) sum[r][g] += w[g] * inputs[r * stride + k];
+        else EACH(g, gates) EACH(r, rows) sum[r][g] += w[g] * inputs[r * stride + k];
     }
 }
 
-/* Advance `rows` rows from `first`, one vector of units at a time. */
-INLINE void tile(const Step *s, long first, const int gates, const int rows) {
+/* Compute vector j of the new state, for `rows` rows from `first`. */
+INLINE void tile(const Step *s, long first, long j, const int gates, const int rows) {
     const long units = s->units;
     const long features = s->features;
-    const long vectors = (units + LANES - 1) / LANES;
+    const long vectors = vectors_in(s);
     const long width = vectors * LANES;
     const float *x = s->x + first * features;
     const float *h = s->h + first * width;
-    const vec *w = s->weights;
-    vec next[MOST_ROWS][vectors];
+    const vec *w = s->weights + j * (2 + features + units) * gates;
 
-    for (long j = 0; j < vectors; j++) {
-        EACH(r, rows) { /* fetch, a little at a time, what this tile writes and the next one reads */
-            __builtin_prefetch(s->out + (first + r) * units + j * LANES, 1, 2);
-            __builtin_prefetch(h + (rows + r) * width + j * LANES, 1, 2);
-        }
+    /* The bias and the input. */
+    vec sum[MOST_ROWS][LSTM_GATES];
+    EACH(r, rows) EACH(g, gates) sum[r][g] = w[g];
+    add_products(sum, w + gates, x, features, features, gates, rows);
+    w += (1 + features) * gates;
 
-        /* The bias and the input. */
-        vec sum[MOST_ROWS][LSTM_GATES];
-        EACH(r, rows) EACH(g, gates) sum[r][g] = w[g];
-        w += gates;
-        for (long k = 0; k < features; k++, w += gates)
-            EACH(r, rows) EACH(g, gates) sum[r][g] += w[g] * x[r * features + k];
+    /* A GRU keeps the input's part of its third gate apart from the state's, which has a bias of its own. */
+    vec fresh[MOST_ROWS];
+    if (gates == GRU_GATES) EACH(r, rows) {
+        fresh[r] = sum[r][2];
+        sum[r][2] = w[2];
+    }
+    w += gates;
 
-        /* A GRU keeps the input's part of its third gate apart from the state's, which has a bias of its own. */
-        vec fresh[MOST_ROWS];
-        if (gates == GRU_GATES) EACH(r, rows) {
-            fresh[r] = sum[r][2];
-            sum[r][2] = w[2];
-        }
-        w += gates;
+    /* The state. */
+    if (s->shared) EACH(r, rows) {
+        const vec *shared = s->shared + ((int)(first + r) / (int)s->repeat * vectors + j) * gates;
+        EACH(g, gates) sum[r][g] += shared[g];
+    } else add_products(sum, w, h, width, units, gates, rows);
 
-        /* The state. */
-        if (s->shared) {
-            EACH(r, rows) EACH(g, gates) sum[r][g] += s->shared[((first + r) / s->repeat * vectors + j) * gates + g];
-            w += gates * units;
-        } else for (long k = 0; k < units; k++, w += gates) {
-            EACH(g, gates) __builtin_prefetch(w + 8 * gates + g);
-            EACH(r, rows) EACH(g, gates) sum[r][g] += w[g] * h[r * width + k];
-        }
-
-        /* The gates. To divide by one_plus_exp2 is to multiply by a sigmoid. */
-        EACH(r, rows) {
-            if (gates == GRU_GATES) {
-                const vec old = ((const vec *)(h + r * width))[j];
-                const vec candidate = scaled_tanh(fresh[r] + sum[r][2] / one_plus_exp2(sum[r][0]));
-                next[r][j] = candidate + (old - candidate) / one_plus_exp2(sum[r][1]);
-            } else {
-                vec *c = (vec *)(s->c + (first + r) * width) + j;
-                *c = *c / one_plus_exp2(sum[r][1]) + scaled_tanh(sum[r][2]) / one_plus_exp2(sum[r][0]);
-                next[r][j] = scaled_tanh(*c * -2.88539008f) / one_plus_exp2(sum[r][3]);
-            }
+    /* The gates. To divide by one_plus_exp2 is to multiply by a sigmoid. */
+    vec first_gate[MOST_ROWS], second_gate[MOST_ROWS];
+    EACH(r, rows) first_gate[r] = one_plus_exp2(sum[r][0]);
+    EACH(r, rows) second_gate[r] = one_plus_exp2(sum[r][1]);
+    EACH(r, rows) {
+        if (gates == GRU_GATES) {
+            const vec old = ((const vec *)(h + r * width))[j];
+            const vec candidate = scaled_tanh(fresh[r] + sum[r][2] / first_gate[r]);
+            store(s, first + r, j, candidate + (old - candidate) / second_gate[r]);
+        } else {
+            vec *c = (vec *)(s->c + (first + r) * width) + j;
+            *c = *c / second_gate[r] + scaled_tanh(sum[r][2]) / first_gate[r];
+            store(s, first + r, j, scaled_tanh(*c * -2.88539008f) / one_plus_exp2(sum[r][3]));
         }
     }
-    store(s, first, rows, vectors, next);
 }
 
-/* Whole tiles in parallel, then the rows that are left, one by one. */
-#define CELL(name, gates)                                                                    \
-    void name(const Step *s, int threads) {                                                  \
-        const long rows = SUMS / gates;                                                      \
-        const long tiles = s->rows / rows;                                                   \
-        _Pragma("omp parallel for schedule(dynamic, 8) num_threads(threads) if (tiles > 8)") \
-        for (long t = 0; t < tiles; t++) tile(s, t * rows, gates, SUMS / gates);             \
-        for (long r = tiles * rows; r < s->rows; r++) tile(s, r, gates, 1);                  \
+/* Advance the rows from `first` to `stop`: whole tiles, then the rows that are left, one by one. */
+INLINE void block(const Step *s, long first, long stop, const int gates) {
+    const long vectors = vectors_in(s);
+    for (long j = 0; j < vectors; j++) {
+        long row = first;
+        for (; row + SUMS / gates <= stop; row += SUMS / gates) tile(s, row, j, gates, SUMS / gates);
+        for (; row < stop; row++) tile(s, row, j, gates, 1);
+    }
+    for (long row = first; row < stop; row++)
+        __builtin_memcpy(s->h + row * vectors * LANES, s->out + row * s->units, s->units * sizeof(float));
+}
+
+#define CELL(name, gates)                                                                      \
+    void name(const Step *given, int threads) {                                                \
+        const Step s = *given;                                                                 \
+        _Pragma("omp parallel for schedule(dynamic) num_threads(threads) if (s.rows > BLOCK)") \
+        for (long first = 0; first < s.rows; first += BLOCK)                                   \
+            block(&s, first, first + BLOCK < s.rows ? first + BLOCK : s.rows, gates);          \
     }
 CELL(gru, GRU_GATES)
 CELL(lstm, LSTM_GATES)
