@@ -8,10 +8,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from torch import nn
-from zoo import MODELS, D, H, Net, Table, gru, left_conv, logits, oracle, plain, series
+from zoo import MODELS, ROUTE_OF, D, H, Net, Table, gru, left_conv, logits, oracle, plain, series
 
 import winordx as wx
-from winordx.winit import scoring
+from winordx.engines import sizing
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -30,11 +30,14 @@ def test_engines_equal_the_literal_algorithm(name):
             exp = winit.attribute(x)
             assert exp.meta["engine"] == (best if engine == "auto" else engine)
             assert_allclose(exp.by_lag, expected, atol=1e-5, rtol=0)
+            if engine in ("auto", best):
+                assert exp.meta["route"] == ROUTE_OF[name], exp.meta["skipped"]
         else:
             with pytest.raises(ValueError, match=f"engine='{engine}' would be wrong"):
                 winit.attribute(x)
 
 
+@pytest.mark.filterwarnings("ignore:WinIT cuts each series")
 @pytest.mark.parametrize("name", MODELS)
 def test_one_prediction_equals_the_literal_algorithm(name):
     model, x, generator = MODELS[name][1](), series(2, 12), Table(12, 1, 12)
@@ -42,6 +45,7 @@ def test_one_prediction_equals_the_literal_algorithm(name):
     exp = wx.WinIT(logits(model), window=2, generator=generator).attribute(x, at=9)
     assert_allclose(exp.values[:, :10], np.stack([by_lag[:, a, :, 9 - a] for a in range(10)], 1), atol=1e-5, rtol=0)
     assert not exp.values[:, 10:].any()
+    assert exp.meta["route"] == ROUTE_OF[name]
 
 
 def band(x):
@@ -84,15 +88,16 @@ def test_a_branch_that_only_replacements_reach():
     assert_allclose(exp.by_lag, oracle(model, x, generator), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_shapes_lengths_and_chunk_sizes(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     count, steps, window, samples = (int(rng.integers(1, high)) for high in (5, 12, 14, 4))
-    monkeypatch.setattr(scoring, "_ROWS", int(rng.choice([1, 5, 64])))
-    monkeypatch.setattr(scoring, "_NUMBERS", int(rng.choice([100, 2000, 2**22])))
-    model = MODELS[
-        ["gru", "packed", "convnet", "attention pooling", "last step only", "state from the first step"][seed % 6]
-    ][1]()
+    rows = int(rng.choice([1, 5, 64]))
+    numbers = int(rng.choice([100, 2000, 2**22]))
+    monkeypatch.setattr(sizing, "ON_CPU", sizing.Budget(numbers, rows, series=3, may_wait=True))
+    names = ["gru", "packed", "convnet", "attention pooling", "last step only", "state from the first step"]
+    name = [*names, "masked transformer", "a loop whose state fades"][seed % 8]
+    model = MODELS[name][1]()
     x, lengths, generator = (
         series(count, steps, seed=seed),
         rng.integers(1, steps + 1, count),
@@ -101,6 +106,7 @@ def test_random_shapes_lengths_and_chunk_sizes(seed, monkeypatch):
     x[np.arange(steps) >= lengths[:, None]] = np.nan
 
     exp = wx.WinIT(logits(model), window=window, generator=generator, samples=samples).attribute(x, lengths=lengths)
+    assert exp.meta["route"] == ROUTE_OF[name] or lengths.max() == 1, exp.meta["skipped"]
     for s, length in enumerate(lengths):
         assert_allclose(exp.by_lag[s, :length], oracle(model, x[s : s + 1, :length], generator)[0], atol=1e-5, rtol=0)
         assert not exp.by_lag[s, length:].any() and not exp.values[s, length:].any()
@@ -190,5 +196,6 @@ def test_dilated_convolutions_however_they_are_padded(pad, groups):
     )
     x, generator = series(2, 20), Table(20, 2, 9)
     exp = wx.WinIT(logits(model), window=9, generator=generator, samples=2).attribute(x)
-    assert exp.meta["engine"] == "causal"
+    padded_with_zeros = not pad(torch.ones(1, 1, 1))[..., 0].item()
+    assert exp.meta["route"] == ("streamed-conv" if padded_with_zeros and groups == 1 else "cropped-causal")
     assert_allclose(exp.by_lag, oracle(model, x, generator), atol=1e-5, rtol=0)

@@ -68,6 +68,24 @@ def masked_attention(m, x):
     return m.head(m.layer(m.project(x), src_mask=mask))
 
 
+def cell_loop(m, x, fade=lambda h, step: h):
+    """A loop over `m.cell`, which `fade` may interrupt."""
+    h = x.new_zeros(len(x), H)
+    memory = x.new_zeros(len(x), H)
+    states = []
+    for step in x.unbind(1):
+        if isinstance(m.cell, nn.LSTMCell):
+            h, memory = m.cell(step, (fade(h, step), memory))
+        else:
+            h = m.cell(step, fade(h, step))
+        states.append(h)
+    return m.head(torch.stack(states, 1))
+
+
+def fading_loop(m, x):
+    return cell_loop(m, x, lambda h, step: h * torch.exp(-step[:, :1].abs()))
+
+
 # name: (the engine that must be chosen, the model)
 MODELS = {
     "gru": ("resume", lambda: wx.models.GRUClassifier(D, hidden=H)),
@@ -90,6 +108,8 @@ MODELS = {
     "one layer used twice": ("resume", lambda: Net(lambda m, x: m.head(m.rnn(x)[0] * m.rnn(-x)[0]), rnn=gru())),
     "a loop over time": ("resume", lambda: Net(looped, rnn=gru())),
     "packed": ("resume", Packed),
+    "a loop over a cell": ("resume", lambda: Net(cell_loop, cell=nn.LSTMCell(D, H))),
+    "a loop whose state fades": ("resume", lambda: Net(fading_loop, cell=nn.GRUCell(D, H))),
     "convnet": ("causal", lambda: wx.models.ConvClassifier(D, hidden=H, layers=2, kernel=3)),
     "convolution, then a running sum": (
         "causal",
@@ -122,6 +142,15 @@ MODELS = {
         "prefix",
         lambda: Net(lambda m, x: m.head(m.conv(x.transpose(1, 2)).transpose(1, 2)), conv=nn.Conv1d(D, H, 3, padding=1)),
     ),
+}
+
+_USUAL_ROUTE = {"resume": "resume-tuned", "causal": "causal", "prefix": "prefix"}
+ROUTE_OF = {name: _USUAL_ROUTE[engine] for name, (engine, _) in MODELS.items()} | {
+    "rnn": "resume",
+    "lstm with projection": "resume",
+    "a loop whose state fades": "resume-loop",
+    "convnet": "streamed-conv",
+    "masked transformer": "cached-attention",
 }
 
 

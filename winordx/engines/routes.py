@@ -11,16 +11,16 @@ from functools import cached_property
 from typing import Any
 
 from ..calling.bound import BoundModel
-from ..core.inputs import Batch, Inputs
+from ..core.inputs import Inputs
 from .attention import CachedAttention
 from .convolution import StreamedConv
 from .engine import Engine, Mismatch
 from .kernels import ResumeInC
 from .loops import ResumeLoop
-from .plain import Causal, CroppedCausal, Prefix, Windowed, receptive_field
+from .plain import Causal, CroppedCausal, Prefix, Windowed
 from .recurrent import Resume, ResumeOnDevice, ResumeTuned
 from .triton_step import ResumeTriton
-from .verifying import Verified, double_twin, probe
+from .verifying import Verified, double_twin, probe, probe_series
 
 # %% ../../nbs/07_engines/13_routes.ipynb #81a46b08
 ROUTES: tuple[type[Engine], ...] = (  # fastest first
@@ -47,7 +47,7 @@ class Search:
         self.model = model
         self.wanted = wanted
         self.compile = compile
-        self.sample = _sample(model, inputs)
+        self.sample = probe_series(model, inputs)
         self.skipped: dict[str, str] = {}  # by route
         self.refused: dict[str, str] = {}  # by family
         self.tried: set[str] = set()  # the families of which a route was run
@@ -70,7 +70,8 @@ class Search:
                     work(self._verified(route))
                     return route
                 except Mismatch as mismatch:
-                    self.skipped[route.route] = self.refused[route.family] = str(mismatch)
+                    self.skipped[route.route] = str(mismatch)
+                    self.refused[route.family] = str(mismatch)
                     self.tried.add(route.family)
         return None
 
@@ -95,12 +96,6 @@ class Search:
         return {"engine": route.family, "route": route.route, "refused": refused, "skipped": self.skipped}
 
 # %% ../../nbs/07_engines/13_routes.ipynb #3b469bd8
-def _sample(model: BoundModel, inputs: Inputs) -> Batch:
-    "The start of the longest series, long enough that a route which crops has something to crop."
-    longest = inputs[inputs.data.lengths.argmax(0, keepdims=True)]
-    return model.batch(longest).steps(0, 7 + receptive_field(model) * 3 // 2)
-
-
 def with_best_engine(
     work: Callable[[Verified], None],  # the job; it is started again after a mismatch
     model: BoundModel,

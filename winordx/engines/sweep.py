@@ -8,8 +8,10 @@ __all__ = ['Swept', 'Sweep']
 # %% ../../nbs/07_engines/20_sweep.ipynb #5f248059
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -59,15 +61,15 @@ class _Progress:
 
 # %% ../../nbs/07_engines/20_sweep.ipynb #d00ac77f
 _LONG_JOB = 10**8  # steps of the model: about a minute for a small network on one core
-_NOTICES: set[tuple[int, str]] = set()
+_TOLD_OF: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # models, by their id
 
 
 def _say_why_slow(search: Search, steps: float) -> None:
     model = search.model.predictor.model
-    notice = (id(model), type(model).__qualname__)
-    if search.wanted != "auto" or steps < _LONG_JOB or notice in _NOTICES:
+    if search.wanted != "auto" or steps < _LONG_JOB or id(model) in _TOLD_OF:
         return
-    _NOTICES.add(notice)
+    with suppress(TypeError):  # not every object can be referred to weakly
+        _TOLD_OF[id(model)] = model
     reasons = " ".join(f"Not {family!r}: {search.refused[family]}." for family in ("resume", "causal"))
     warnings.warn(
         f"This job reruns the model on every prefix, which takes {steps:.0e} steps of it. {reasons} "

@@ -24,6 +24,7 @@ from .stages import PROFILES, Run
 TITLES = {
     "winit_speed": "The resume engine",
     "causal_speed": "The causal engine, for 3 features",
+    "route_speed": "Every route, on models of 64 units",
     "cohort_speed": "A cohort of ICU stays, with the default settings",
     "captum_speed": "For scale: captum, on the last prediction alone",
 }

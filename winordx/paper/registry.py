@@ -6,7 +6,7 @@
 __all__ = ['EXPERIMENTS']
 
 # %% ../../nbs/14_paper/21_registry.ipynb #7e03e519
-from . import bench, beyond_tables, estimators, memory, tokens, winit_tables
+from . import bench, beyond_tables, estimators, memory, route_bench, tokens, winit_tables
 from .experiments import Experiment, PerFold, Sized
 from .folds import SYNTHETIC
 
@@ -67,6 +67,10 @@ _COSTS: dict[str, Experiment] = {
     "causal_speed": Sized(
         bench.causal_speed, {"series": 2, "steps": 12, "repeats": 1}, {"series": 512, "quick": True}, timed=True
     ),
+    "route_speed": Sized(
+        route_bench.route_speed, {"series": 1, "steps": 6, "repeats": 1}, {"series": 512, "quick": True}, timed=True
+    ),
+    "time_split": Sized(route_bench.time_split, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, timed=True),
     "cohort_speed": Sized(bench.cohort_speed, {"series": 2, "steps": 12}, {"series": 12_000}, timed=True),
     "winit_scaling": Sized(
         bench.winit_scaling, {"series": 1, "repeats": 1, "factors": [2]}, {"series": 512}, timed=True
