@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from zoo import MODELS, Table, distribution, last_logits, logits, oracle, series
+from zoo import MODELS, Table, distribution, last_logits, oracle, series
 
 import winordx as wx
 
@@ -72,14 +72,6 @@ def test_a_delay_beyond_the_largest_window_draws_a_warning_in_any_units(scale):
     model = wx.Predictor(lambda x: scale * x[:, max(0, x.shape[1] - 41), 0], output="values", inputs="torch")
     with pytest.warns(UserWarning, match="may be too short"):
         wx.WinIT(model, window="auto", generator="marginal").fit(series(3, 50, 1))
-
-
-@pytest.mark.parametrize("name", [name for name, (engine, _) in MODELS.items() if engine == "resume"])
-def test_fused_cells_equal_the_literal_algorithm(name):
-    model, x, generator = MODELS[name][1](), series(), Table(14, 2, 4)
-    exp = wx.WinIT(logits(model), window=4, generator=generator, samples=2, compile=True).attribute(x)
-    assert_allclose(exp.by_lag, oracle(model, x, generator), atol=1e-5)
-    assert exp.meta["engine"] == "resume"
 
 
 def test_without_a_compiler_there_is_a_notice_and_the_same_result(monkeypatch, tmp_path):

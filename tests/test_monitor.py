@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from zoo import MODELS, D, H, Net, Table, gru, logits, plain, series
+from zoo import MODELS, ROUTE_OF, D, H, Net, Table, gru, logits, plain, series
 
 import winordx as wx
 
@@ -28,9 +28,9 @@ def follows_the_batch(winit, x, in_time=None, **fixed):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_monitor_on_every_model(name):
-    engine, make = MODELS[name]
+    _, make = MODELS[name]
     monitor = follows_the_batch(wx.WinIT(logits(make()), window=4, generator="carry"), series(1)[0])
-    assert (monitor.engine == "resume") == (engine == "resume")
+    assert (monitor.engine == "resume") == (ROUTE_OF[name] in ("resume-tuned", "resume"))
 
 
 @pytest.mark.parametrize("generator", ["gru", "marginal", "carry", "unfitted", "own"])
