@@ -10,6 +10,7 @@ import inspect
 import io
 from copy import deepcopy
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -62,8 +63,10 @@ class _GeneratedModule(nn.Module):
     def __init__(self, graph: nn.Module) -> None:
         super().__init__()
         twin = copy_of(graph)
-        self.generated = type(twin).forward
-        for name in self.generated.__code__.co_names:
+        generated = type(twin).forward
+        self.code = generated.__code__
+        self.namespace = inspect.getclosurevars(generated).globals
+        for name in self.code.co_names:
             if hasattr(twin, name):
                 setattr(self, name, getattr(twin, name))
         for part in self.children():
@@ -72,7 +75,7 @@ class _GeneratedModule(nn.Module):
                 vars(part)["forward"] = next(filter(inspect.isfunction, enclosed), part.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.generated(self, *args, **kwargs)
+        return FunctionType(self.code, dict(self.namespace))(self, *args, **kwargs)
 
 # %% ../../nbs/02_calling/03_copying.ipynb #9aef7869
 @dataclass(frozen=True)
