@@ -40,6 +40,8 @@ website:
         contents: 08_winit/*.ipynb
       - section: OrdShap
         contents: 09_ordshap/*.ipynb
+      - section: Contributions
+        contents: 10_contributions/*.ipynb
       - section: Baselines
         contents: 11_baselines/*.ipynb
       - section: Evaluation
@@ -52,4 +54,5 @@ website:
         contents: 15_cli/*.ipynb
       - section: Figures
         contents: 16_figures/*.ipynb
+      - glossary.ipynb
       - api.ipynb

@@ -131,6 +131,8 @@ def _find_axes(caller: Caller, pair: Batch, for_two: Tensor, for_three: Tensor) 
             + _layout_hint(caller, pair)
         )
     steps = pair.x.shape[1]
+    if caller.predictor.context and steps not in shape:  # no axis can be time, so there is no need to provoke it
+        return Axes(shape, series, time_axis(shape, None, series, steps, caller.predictor.per_step))
     other_steps = torch.arange(max(2, steps // 2) if steps > 2 else 2 * steps, device=pair.x.device) % steps
     other_shape = None
     with suppress(Exception):
