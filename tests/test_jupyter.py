@@ -100,7 +100,7 @@ def test_a_card_is_compact_and_keeps_text_as_text(outputs, source):
     assert NAME not in html
     assert re.match(r'<div class="[^"]*tex2jax_ignore mathjax_ignore', html)
     assert html.count("<tr>") <= 6
-    assert len(html) < 3000
+    assert len(html) < 5000
 
 
 def test_the_report_shows_its_whole_page_and_no_loose_figure(outputs):

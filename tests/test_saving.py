@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def things():
         "winit": wx.WinIT(model, window=2, generator="carry", groups={"g": [0, 2], "h": [1]}).attribute(data),
         "winit-at": wx.WinIT(model, generator="carry").attribute(data, at=-1),
         "ordshap": wx.OrdShap(model, baseline=0.0).attribute(data, block=2),
+        "contributions": wx.Contributions(model, baseline=0.0).attribute(data, since=1),
         "fo": wx.baselines.FO(model).attribute(data),
     }
     made |= {name: getattr(wx.models, name)(D, hidden=8, layers=1, n_classes=3, seed=7).eval() for name in MODELS}
@@ -67,11 +69,34 @@ def test_round_trips(tmp_path):
 @pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
 def test_every_released_format_opens(version):
     with np.load(FORMATS / str(version) / "expected.npz") as expected:
-        assert len(expected) == 12
+        assert len(expected) == {1: 12, 2: 13}[version]
         for name in expected:
             assert_allclose(behaviour(wx.load(FORMATS / str(version) / name)), expected[name], atol=1e-5)
     table = wx.load(FORMATS / str(version) / "winit.wx").to_frame()
     assert (table["id"][0], str(table["when"][4]), table["feature"][0]) == ("=cmd()", "2024-03-31 03:00:00+02:00", "g")
+
+
+def test_a_folder_of_format_2_is_finished(tmp_path):
+    folder = shutil.copytree(FORMATS / "2/shards", tmp_path / "shards")
+    (folder / "shard-000001.wx").unlink()
+    winit = wx.WinIT(wx.load(FORMATS / "2/GRUClassifier.wx"), generator="carry", window=2)
+    finished = winit.attribute(wx.load(FORMATS / "2/shards").data, out=folder)
+    assert_allclose(finished.values, wx.load(FORMATS / "2/shards").values, atol=1e-6)
+
+
+def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
+    intact = (FORMATS / "2/winit.wx").read_bytes()
+    expected = storage.digest(storage.read(FORMATS / "2/winit.wx"))
+    refused = 0
+    for bit in np.random.default_rng(0).choice(8 * len(intact), 1500, replace=False):
+        damaged = bytearray(intact)
+        damaged[bit // 8] ^= 1 << bit % 8
+        (tmp_path / "damaged").write_bytes(damaged)
+        try:
+            assert storage.digest(storage.read(tmp_path / "damaged")) == expected
+        except ValueError:
+            refused += 1
+    assert refused > 1450
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

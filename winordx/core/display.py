@@ -22,8 +22,9 @@ _CARD = """\
 {% for fact in facts %}<div>{{ fact }}</div>{% endfor %}
 {% if lines %}<ol>{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ol>{% endif %}
 {% if rows %}<table>
-<thead><tr>{% for name in header %}<th>{{ name }}</th>{% endfor %}</tr></thead>
-<tbody>{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</tbody>
+<thead><tr>{% for name in header %}<th style="padding: 0.2em 0.6em">{{ name }}</th>{% endfor %}</tr></thead>
+<tbody>{% for row in rows %}
+<tr>{% for cell in row %}<td style="padding: 0.2em 0.6em">{{ cell }}</td>{% endfor %}</tr>{% endfor %}</tbody>
 </table>{% endif %}
 {% if hidden %}<div style="opacity: 0.7">and {{ "{:,}".format(hidden) }} more</div>{% endif %}
 </div>"""

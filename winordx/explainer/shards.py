@@ -262,7 +262,8 @@ def open_folder(folder: Path, work: Work[Any], size: int, progress: Progress) ->
     finished = _finished_shards(folder, work, shards)
 
     code_changed = "model" in index and index["model"]["code"] != model["code"]
-    spot_checks = 2 if "model" in index and model["complete"] else 32
+    known_by_weights = "model" in index and model["complete"] and model["weights"]
+    spot_checks = 2 if known_by_weights else 32
     passes = _passes_full_check if code_changed else _passes_spot_check
     to_check = finished if code_changed else [finished[i] for i in _evenly(len(finished), spot_checks)]
     label = "The model's code has changed: checking" if code_changed else "Checking"

@@ -63,16 +63,14 @@ def _value_in_words(exp: Explanation, cell: dict[Any, Any]) -> str:
 def _top_rows(exp: Explanation, series: int) -> list[list[str]]:
     by = "score" if exp.at is None else "signed"
     top = exp.top(5, series=series, by=by)
-    return [
-        [
-            cell["feature"],
-            moment(exp.data, series, cell["time"]),
-            _value_in_words(exp, cell),
-            f"{cell['score']:.3g}",
-            f"{cell['signed']:+.2g}",
-        ]
-        for cell in top[top[by] != 0].to_dict("records")
-    ]
+    rows = []
+    for cell in top[top[by] != 0].to_dict("records"):
+        row = [cell["feature"], moment(exp.data, series, cell["time"]), _value_in_words(exp, cell)]
+        row.append(f"{cell['signed']:+.2g}")
+        if by == "score":
+            row.append(f"{cell['score']:.3g}")
+        rows.append(row)
+    return rows
 
 # %% ../../nbs/13_report/01_page.ipynb #1287759a
 def _section(findings: Findings, place: int) -> dict[str, Any]:
