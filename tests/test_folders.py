@@ -52,6 +52,11 @@ class Holder:
         return self.parts["head"][0][0](torch.as_tensor(x)).numpy()
 
 
+def frozen(shift):
+    layer = Holder(shift).parts["head"][0][0].eval()
+    return torch.jit.freeze(torch.jit.script(layer))
+
+
 def weighted(weights, x):
     return x @ weights
 
@@ -62,10 +67,12 @@ def weighted(weights, x):
         (partial(tree, 0), partial(tree, 1), {"context": 6}),
         (partial(logistic, 0), partial(logistic, 1e-7), {"context": 6}),
         (partial(Holder, 0), partial(Holder, 1e-7), {}),
+        (partial(frozen, 0), partial(frozen, 1e-7), {"output": "values"}),
         (lambda: partial(weighted, np.ones(2)), lambda: partial(weighted, np.ones(2) + 1e-9), {}),
     ],
-    ids=["tree", "logistic", "nested module", "partial"],
+    ids=["tree", "logistic", "nested module", "frozen TorchScript", "partial"],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 def test_other_weights_are_refused_and_equal_ones_are_not(first, second, options, tmp_path):
     expected = explain(first(), X[:16], tmp_path, **options)
     with pytest.raises(ValueError, match="differs in the model's weights"):

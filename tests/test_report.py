@@ -118,6 +118,7 @@ def test_all_methods_explain_the_same_prediction(name):
         text = text_of(report)
         assert f"is {expected[0]:#.3g}." in text
         assert "not scored: gain." in text
+        assert f"adds {report.ordshap.order_effect[0]:+.2g}." in text
 
 
 def test_the_fidelity_check_watches_the_explained_output():
@@ -142,7 +143,7 @@ def test_masks_static_inputs_and_codes_reach_every_method():
         return (x[..., 0] * seen).cumsum(1) + 5 * (x[..., 1] == 1) + age[:, None] / 10
 
     report = wx.explain(
-        wx.WinIT(values(model), generator="marginal", engine="prefix"),
+        wx.WinIT(values(model), generator="marginal"),
         x[:4],
         extras={"seen": wx.PerStep(seen[:4]), "age": age[:4]},
         background=x,
@@ -202,6 +203,12 @@ def test_the_page_says_when_the_model_reads_ahead():
     assert len({str(warning.message) for warning in caught}) == len(caught)
     assert_allclose(report.contributions.output, x[0, 3:, 0].sum(), atol=1e-5)
     assert "also reads steps after step 3" in text_of(report)
+
+
+def test_rounding_is_not_told_as_an_effect_of_order():
+    x = series(2, 4)
+    report = wx.explain(quick(values(lambda x: x.sum((1, 2)))), x, background=x, show=[0])
+    assert "makes no clear difference" in text_of(report)
 
 
 def test_arguments_that_disagree_are_named():

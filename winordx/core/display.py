@@ -38,7 +38,7 @@ def cell_text(value: object) -> str:
         return str(value)
     if np.isnan(value):
         return ""
-    return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.4g}"
 
 # %% ../../nbs/01_core/01_display.ipynb #acdfc38b
 def card(

@@ -89,6 +89,14 @@ def _parts(thing: Any) -> list[Any]:
     )
 
 # %% ../../nbs/04_explainer/01_fingerprint.ipynb #249e1d26
+def _module_weights(module: nn.Module) -> list[Any]:
+    weights = [*module.parameters(recurse=False), *module.buffers(recurse=False), *module.children()]
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "code_with_constants"):
+        _, constants = module.code_with_constants  # freezing turns weights into constants
+        weights += constants.const_mapping.values()
+    return weights
+
+
 def _module_settings(module: nn.Module) -> list[Any]:
     plain = Number | str | torch.Tensor | np.ndarray
     attributes = {name: value for name, value in vars(module).items() if name != "training"}
@@ -117,7 +125,7 @@ def _outline(thing: Any, seen: dict[int, Any], arrays_are: str) -> Outline:
     try:
         if isinstance(thing, nn.Module):
             module = unwrapped(thing)
-            weights = [*module.parameters(recurse=False), *module.buffers(recurse=False), *module.children()]
+            weights = _module_weights(module)
             settings = [type(module), *_module_settings(module)]
             return [_outline(tuple(weights), seen, arrays_are), _outline(tuple(settings), seen, "array ")]
         if isinstance(thing, torch.Tensor) or (isinstance(thing, np.ndarray) and thing.dtype.kind not in "OV"):

@@ -72,6 +72,12 @@ def _top_rows(exp: Explanation, series: int) -> list[list[str]]:
         rows.append(row)
     return rows
 
+# %% ../../nbs/13_report/01_page.ipynb #608c762a
+def _order_effect(order: OrderExplanation, place: int) -> str | None:
+    rounding = 1e-6 * max(abs(order.predictions[place]), abs(order.base[place]))
+    is_clear = abs(order.order_effect[place]) > 1.96 * order.order_effect_se[place] + rounding
+    return f"{order.order_effect[place]:+.2g}" if is_clear else None
+
 # %% ../../nbs/13_report/01_page.ipynb #1287759a
 def _section(findings: Findings, place: int) -> dict[str, Any]:
     "What the template needs for the series at this `place` among those shown."
@@ -92,7 +98,7 @@ def _section(findings: Findings, place: int) -> dict[str, Any]:
         "top_rows": _top_rows(exp, series),
         "order": _embedded(findings.ordshap.plot(place)),
         "prediction": f"{findings.ordshap.predictions[place]:#.3g}",
-        "order_effect": f"{findings.ordshap.order_effect[place]:+.2g}",
+        "order_effect": _order_effect(findings.ordshap, place),
     }
 
 # %% ../../nbs/13_report/01_page.ipynb #de45368c

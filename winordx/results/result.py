@@ -109,14 +109,16 @@ def _checked_rows(rows: Any, count: int) -> slice | Array:
     if isinstance(rows, tuple):
         raise TypeError("Only series can be selected from a result. For steps or features, index one of its arrays.")
     index = rows if isinstance(rows, slice) else np.atleast_1d(to_numpy(rows))
-    if not isinstance(index, slice) and index.size:
+    if not isinstance(index, slice):
+        if not index.size:
+            raise ValueError("That selects no series.")
         if index.ndim != 1 or index.dtype.kind not in "biu":
             raise TypeError(f"Select series by their places or with a mask, as in exp[exp.ids == 7]; got {rows!r}.")
         if index.dtype == bool and len(index) != count:
             raise ValueError(f"The mask has {len(index)} entries, but there are {count} series.")
         if index.dtype != bool and not -count <= int(index.min()) <= int(index.max()) < count:
             raise IndexError(f"There are {count} series, so their places run from 0 to {count - 1}; got {rows!r}.")
-    if not np.size(index) or not np.arange(count)[index].size:
+    if not np.arange(count)[index].size:
         raise ValueError("That selects no series.")
     return index
 

@@ -50,7 +50,7 @@ def _mean_with_interval(totals: pd.DataFrame, name: str, weights: "pd.Series[flo
     overall = by_subject.groupby(cell).sum()
     mean = overall["sum"] / overall["weight"]
 
-    expected = by_subject["weight"] * mean.reindex(by_subject.index.droplevel("subject")).to_numpy()
+    expected = by_subject["weight"] * mean.reindex(by_subject.reset_index("subject").index).to_numpy()
     squared_residuals = ((by_subject["sum"] - expected) ** 2).groupby(cell).sum()
     subjects = (by_subject["weight"] > 0).groupby(cell).sum()
     error = np.sqrt(squared_residuals * subjects / (subjects - 1)) / overall["weight"]
