@@ -116,9 +116,9 @@ def test_all_methods_explain_the_same_prediction(name):
     assert_allclose(expit(report.contributions.output), expected, atol=1e-5)
     if name == "extras":
         text = text_of(report)
-        assert f"is {expected[0]:#.3g}." in text
+        assert f"is {expected[0]:.3g}." in text
         assert "not scored: gain." in text
-        assert f"adds {report.ordshap.order_effect[0]:+.2g}." in text
+        assert f"adds {report.ordshap.order_effect[0]:+.3g}." in text
 
 
 def test_the_fidelity_check_watches_the_explained_output():
@@ -172,7 +172,7 @@ def test_a_class_is_explained_by_its_name():
 
     expected = classifier.predict_proba(x[1].reshape(1, -1))[0, 1]
     assert_allclose([report.ordshap.predictions[0], expit(report.contributions.output[0])], expected, atol=1e-5)
-    assert f"of severe is {expected:#.3g}" in text_of(report)
+    assert f"of severe is {expected:.3g}" in text_of(report)
 
 
 def test_a_forecast_is_explained_for_one_horizon_and_variable():

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 import pandas as pd
 
+from ..contributions.account import number
 from ..contributions.result import ContributionExplanation
 from ..core.display import NO_MATH, cell_text
 from ..ordshap.result import OrderExplanation
@@ -66,9 +67,9 @@ def _top_rows(exp: Explanation, series: int) -> list[list[str]]:
     rows = []
     for cell in top[top[by] != 0].to_dict("records"):
         row = [cell["feature"], moment(exp.data, series, cell["time"]), _value_in_words(exp, cell)]
-        row.append(f"{cell['signed']:+.2g}")
+        row.append(number(cell["signed"], "+"))
         if by == "score":
-            row.append(f"{cell['score']:.3g}")
+            row.append(number(cell["score"]))
         rows.append(row)
     return rows
 
@@ -76,7 +77,7 @@ def _top_rows(exp: Explanation, series: int) -> list[list[str]]:
 def _order_effect(order: OrderExplanation, place: int) -> str | None:
     rounding = 1e-6 * max(abs(order.predictions[place]), abs(order.base[place]))
     is_clear = abs(order.order_effect[place]) > 1.96 * order.order_effect_se[place] + rounding
-    return f"{order.order_effect[place]:+.2g}" if is_clear else None
+    return number(order.order_effect[place], "+") if is_clear else None
 
 # %% ../../nbs/13_report/01_page.ipynb #1287759a
 def _section(findings: Findings, place: int) -> dict[str, Any]:
@@ -97,7 +98,7 @@ def _section(findings: Findings, place: int) -> dict[str, Any]:
         "saliency": _embedded(exp.plot(series, signed=exp.at is not None, episodes=findings.episodes)),
         "top_rows": _top_rows(exp, series),
         "order": _embedded(findings.ordshap.plot(place)),
-        "prediction": f"{findings.ordshap.predictions[place]:#.3g}",
+        "prediction": number(findings.ordshap.predictions[place]),
         "order_effect": _order_effect(findings.ordshap, place),
     }
 
@@ -106,7 +107,7 @@ def _fidelity_view(table: pd.DataFrame) -> dict[str, Any]:
     change = table.pivot(index="share", columns="ranking", values="prediction_change")
     cells = table.pivot(index="share", columns="ranking", values="cells_masked")
     columns = [change["WinIT"], change["Random"], cells["WinIT"], cells["Random"]]
-    rows = [[f"{share:.0%}", *(f"{column[share]:.3g}" for column in columns)] for share in change.index]
+    rows = [[f"{share:.0%}", *(number(column[share]) for column in columns)] for share in change.index]
     return {"passed": bool((change["WinIT"] > change["Random"]).all()), "rows": rows}
 
 

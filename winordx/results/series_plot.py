@@ -73,7 +73,8 @@ def shade_episode(ax: "Axes", episode: Shaded, length: int) -> None:
         anchor, alignment = right, "left"
     else:
         anchor, alignment = left, "right"
-    label = f" {episode.shape} {episode.change:+.2g} "
+    change = float(f"{episode.change:.2g}")  # so that 204 reads +200, and not +2e+02
+    label = f" {episode.shape} {change:+g} "
     ax.text(anchor, 0.98, label, transform=ax.get_xaxis_transform(), color=colour, size=8, ha=alignment, va="top")
 
 # %% ../../nbs/03_results/03_series_plot.ipynb #e09dc1d4
