@@ -160,7 +160,7 @@ def _informed_overlap(x: Array, truth: Array) -> float:
 
 def fading_episodes(
     ratios: Sequence[float] = (10, 5, 3, 2, 1),  # of an event's height to the noise's standard deviation
-    seeds: int = 3,
+    seeds: int = 1,
     series: int = 600,
     epochs: int = 20,
     device: str = "cpu",
