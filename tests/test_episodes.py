@@ -84,6 +84,7 @@ def test_for_one_prediction_the_largest_push_comes_first():
     assert exp.values[0, 3, 0] == 0
     assert [(episode.start, episode.end, episode.change) for episode in winit.episodes(exp)] == [(3, 3, 2), (8, 8, -1)]
     assert "step 3" in repr(exp)
+    assert str(winit.episodes(exp)[0]).endswith("at step 3, which raised the prediction at step 11 by 2.0.")
 
 
 def test_a_group_is_removed_as_a_whole():

@@ -205,13 +205,15 @@ def _measure(
     return _Measured(effects, 8 * float(np.finfo(predictions.dtype).eps) * scale)
 
 # %% ../../nbs/08_winit/06_episodes.ipynb #ae53dc3b
-def _episode(exp: Explanation, series: int, stretch: Stretch, effect: Effect) -> Episode:
+def _episode(exp: Explanation, series: int, stretch: Stretch, effect: Effect, first_step: int) -> Episode:
     feature = exp.feature_names[stretch.feature]
     column = exp.names[stretch.column]
     is_categorical = feature in exp.meta.get("categorical", ())
     code_names = exp.meta["categories"].get(feature, ()) if is_categorical else None
     has_partners = exp.groups is not None and len(exp.groups[column]) > 1
     event = describe(exp.data, series, stretch, code_names)
+    if stretch.start < first_step:  # the delay would only be the wait for the model's first prediction
+        event = event._replace(has_onset=False)
     return Episode(
         series=series,
         id=exp.ids[series : series + 1].tolist()[0],
@@ -243,7 +245,9 @@ def find_episodes(
         for series in rows:
             effects, rounding = _measure(engine, model, exp, inputs, series, settings, count)
             kept = strongest({stretch: effect.change for stretch, effect in effects.items()}, rounding)
-            episodes[series] = [_episode(exp, series, stretch, effects[stretch]) for stretch in kept[:count]]
+            episodes[series] = [
+                _episode(exp, series, stretch, effects[stretch], model.first_step) for stretch in kept[:count]
+            ]
             bar.update()
 
     chosen = inputs[rows]
