@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from as_a_device import as_a_device
 from numpy.testing import assert_allclose, assert_array_equal
 from pins import saved
-from zoo import D, H, series
+from zoo import D, H, Net, gru, logits, series
 
 import winordx as wx
 
@@ -137,3 +138,45 @@ def test_a_generator_that_came_fitted_counts_as_a_fit_and_keeps_its_codes():
     exp = reused.attribute(x[:2])
     assert exp.meta["categorical"] == ["feature 0"]
     assert_array_equal(exp.values, fitted.attribute(x[:2]).values)
+
+
+@pytest.mark.parametrize("generator", GENERATORS)
+@pytest.mark.parametrize("at", [None, -1])
+def test_on_a_device_no_generator_needs_float64_and_no_piece_waits(generator, at, monkeypatch):
+    x = coded()
+    model = wx.models.GRUClassifier(D, hidden=H)
+    winit = wx.WinIT(model, window=3, generator=GENERATORS[generator](), samples=2, aggregate="max")
+    expected = winit.fit(x, categorical=[0, 1]).attribute(x[:2], at=at)
+    waits = []
+    for rows in (10_000, 24):
+        with as_a_device(monkeypatch, rows) as device:
+            exp = winit.attribute(x[:2], at=at)
+        waits.append(+device.waits)
+        assert exp.meta["engine"] == "resume"
+        assert_allclose(exp.values, expected.values, atol=1e-6)
+    assert waits[0] == waits[1]
+
+
+def test_on_a_device_episodes_and_the_monitor_need_no_float64(monkeypatch):
+    x = coded()
+    winit = wx.WinIT(wx.models.GRUClassifier(D, hidden=H), window=3, generator=quick_gru()).fit(x, categorical=[0])
+    exp = winit.attribute(x[:1])
+    with as_a_device(monkeypatch):
+        episodes = winit.episodes(exp)
+        update = winit.monitor().update(x[0, 0].astype(float))
+    assert str(episodes) == str(winit.episodes(exp))
+    assert_allclose(update.importance[0], exp.by_lag[0, 0, :, 0], atol=1e-6)
+
+
+def test_a_model_with_an_embedding_of_codes_keeps_its_fast_route():
+    def embedded(m, x):
+        return m.head(m.rnn(m.table(x[..., 0].long()) + x[..., 2:])[0])
+
+    model = logits(Net(embedded, table=torch.nn.Embedding(6, D), rnn=gru()))
+    x = coded()
+    winit = wx.WinIT(model, window=3, generator=quick_gru()).fit(x, categorical=[0])
+    monitor = winit.monitor()
+    importance = monitor.update(x[0, 0]).importance
+    exp = winit.attribute(x[:2])
+    assert (exp.meta["engine"], monitor.engine) == ("resume", "resume")
+    assert_allclose(importance[0], exp.by_lag[0, 0, :, 0], atol=1e-6)

@@ -53,6 +53,9 @@ _FURTHER: dict[str, Experiment] = {
     "sharper": PerFold(beyond_tables.sharper, ["state", "icu"]),
     "auto_window": PerFold(beyond_tables.auto_window, ["spike", "delayed_spike", "delay 5", "delay 12"]),
     "planted_episodes": PerFold(beyond_tables.planted_episodes, ["planted"]),
+    "fading_episodes": Sized(
+        beyond_tables.fading_episodes, {"ratios": [10, 1], "series": 10, "epochs": 1}, {"seeds": 3}, parts=5
+    ),
 }
 
 # %% ../../nbs/14_paper/21_registry.ipynb #68967000

@@ -87,7 +87,7 @@ def _stretches(exp: Explanation, series: int, x: Tensor, settings: Settings, cou
     lines = to_numpy(last_observed(torch.cat([expected, x], 1))[0])
 
     recorded = (exp.x if exp.data.raw is None else exp.data.raw)[series]
-    columns = [(feature,) for feature in range(features)] if exp.groups is None else list(exp.groups.values())
+    columns = [tuple(np.flatnonzero(members).tolist()) for members in membership(exp.groups, features)]
     categorical = {index for index, name in enumerate(exp.feature_names) if name in exp.meta.get("categorical", ())}
     scores = _seed_scores(exp, series)[:length]
     return candidates(scores, lines, columns, np.isfinite(recorded).argmax(0), categorical, seeds=3 * count)
@@ -116,7 +116,7 @@ def _changes(
     _, length, features = x.shape
     longest_first = sorted(reaches, key=lambda stretch: -reaches[stretch])
     rows = max(1, rows_at_a_time(engine, max(reaches.values(), default=1), length, features))
-    changes = {}
+    changes: dict[Stretch, Array] = {}
     for first in range(0, len(longest_first), rows):
         stretches = longest_first[first : first + rows]
         rollouts = _rollouts(x, settings, stretches, [reaches[stretch] for stretch in stretches])

@@ -174,8 +174,7 @@ class _Scoring(Explainer[Explanation]):
         if self.categories_ and not is_builtin(generator):
             generator = KeptToCodes(generator, self.categories_)
         groups = None if self.settings["groups"] is None else check_groups(self.settings["groups"], names)
-        resolved = {"generator": generator, "groups": groups, "window": self._window or LARGEST}
-        return Settings(**self.settings | resolved)
+        return replace(Settings(**self.settings), generator=generator, groups=groups, window=self._window or LARGEST)
 
     def _learn(self, inputs: Inputs) -> None:
         window = self.settings["window"]

@@ -22,8 +22,9 @@ from ..core.groups import membership
 from ..core.inputs import Inputs
 from ..core.series import Array, to_numpy
 from ..engines.distances import change, distance
+from ..engines.pieces import Prepared
 from ..engines.replacements import step_noise
-from ..engines.sweep import Prepared, Sweep
+from ..engines.sweep import Sweep
 from ..models.generators import Generator, lacks_a_past
 
 # %% ../../nbs/08_winit/02_scoring.ipynb #f42d7645
