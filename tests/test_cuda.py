@@ -140,7 +140,7 @@ def test_baselines(name, method):
     options = {"Dynamask": {"steps": 5}, "FIT": {"epochs": 1}}.get(method, {})
     on_cpu = getattr(wx.baselines, method)(model, **options).fit(x)
     on_device = on_cpu.with_predictor(wx.Predictor(model, device=DEVICE))  # with all that it has learned
-    tolerance = 1e-3 if method == "Dynamask" else 1e-5  # its sort turns rounding into another order
+    tolerance = 1e-3 if method in ("Dynamask", "GradientShap") else 1e-5  # a sort, and noise drawn on the device
     assert_allclose(on_device.attribute(x).values, on_cpu.attribute(x).values, atol=tolerance)
 
 

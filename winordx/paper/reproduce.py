@@ -52,6 +52,8 @@ def _attempt(piece: Piece) -> Rows | Exception:
     except Exception as error:
         error.add_note(traceback.format_exc())  # a traceback does not travel between processes, and a note does
         return error.with_traceback(None)
+    finally:
+        torch.cuda.empty_cache()  # other processes share the GPU, if there is one
 
 
 def _attempt_on_one_thread(piece: Piece) -> Rows | Exception:
