@@ -131,7 +131,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--profile", choices=["paper", "quick"], default="paper", help="quick rehearses on the CPU")
     parser.add_argument("--minutes", type=float, default=30, help="stop work after so long; packing takes seconds more")
-    parser.add_argument("--jobs", type=int, default=min(12, len(os.sched_getaffinity(0))), help="stages at a time")
+    parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))), help="stages at a time")
     parser.add_argument("--out", type=Path, default=Path("gpu-run"))
     options = parser.parse_args()
     if not (options.minutes > 0 and options.jobs > 0):
