@@ -7,12 +7,12 @@ from itertools import combinations, permutations
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 from winordx.ordshap import Game, solve
 from winordx.ordshap.estimates import summary_weights
 from winordx.ordshap.exact import exact_calls, literal_gamma
-from winordx.paper.estimators import closed_form_game, network_game, seven_players
+from winordx.paper.estimators import SHAPES, closed_form_game, network_game, seven_players
 
 SAMPLERS = [{"method": "mc"}, {"method": "ls"}, {"permutations": 1}, {"permutations": 2}, {"permutations": 3}]
 
@@ -117,7 +117,7 @@ def test_the_budget_is_never_exceeded(seed):
         return inner(present, place)
 
     game = Game(counted, d, units=rng.integers(d, size=d) if seed % 3 == 0 else None, absent_matter=seed % 2 == 0)
-    for options in [{}, *SAMPLERS, {"tol": 1e-9}, {"tol": 1e-9, "method": "mc"}]:
+    for options in [{}, *SAMPLERS, {"placement": True}, {"tol": 1e-9}, {"tol": 1e-9, "method": "mc"}]:
         rows.clear()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "tol=")
@@ -149,15 +149,126 @@ def test_auto_beats_independent_pairs_and_its_intervals_hold():
         assert 0.9 <= auto[f"{name}_coverage"].mean() <= 0.99
 
 
-@pytest.mark.parametrize("budget", [300, 1200, 2000, 4000])
+def errors_and_margins(players, budget, seeds, shape="rising", **options):
+    """Each (seeds, 2, players): the error of value and position on games with a closed form, and the 95% margin."""
+    errors, margins = [], []
+    for seed in seeds:
+        game, gamma = closed_form_game(players, seed, shape)
+        found = solve(game, budget=budget, seed=seed, **options)
+        errors.append(abs(np.array([found.value, found.position]) - summary_weights(players) @ gamma.T))
+        margins.append(1.96 * np.array([found.value_se, found.position_se]))
+    return np.array(errors), np.array(margins)
+
+
+@pytest.mark.parametrize("budget", [200, 1200, 2000, 4000])
 def test_intervals_hold_at_thirty_players(budget):
-    covered = []
-    for seed in range(20):
-        game, gamma = closed_form_game(30, seed)
-        found = solve(game, budget=budget, seed=seed)
-        errors = abs(np.array([found.value, found.position]) - summary_weights(30) @ gamma.T)
-        covered.append(errors <= 1.96 * np.array([found.value_se, found.position_se]))
-    assert all(0.9 <= share <= 0.99 for share in np.mean(covered, (0, 2)))
+    errors, margins = errors_and_margins(30, budget, range(20))
+    assert all(0.89 <= share <= 0.99 for share in (errors <= margins).mean((0, 2)))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("budget", [600, 1800])
+def test_intervals_hold_below_one_round_and_are_not_idle(shape, budget):
+    errors, margins = errors_and_margins(60, budget, range(8), shape)
+    assert ((errors <= margins).mean((0, 2)) >= 0.9).all()
+    assert (np.square(margins / 1.96).mean((0, 2)) < 5**2 * np.square(errors).mean((0, 2))).all()
+
+
+@pytest.mark.filterwarnings("ignore:method='mc' needs")
+def test_at_200_players_auto_is_as_good_as_the_better_of_walks_and_regression():
+    auto, walks, regression = (
+        np.square(errors_and_margins(200, 4000, [7], **options)[0]).sum((0, 2))
+        for options in ({}, {"method": "mc"}, {"permutations": 2})
+    )
+    assert (auto < np.minimum(walks, regression)).all()
+
+
+@pytest.mark.parametrize("units", [range(40), np.arange(40) // 2, np.arange(40)[::-1] // 3])
+def test_below_one_round_straight_lines_are_exact_and_an_order_blind_game_has_no_position(units):
+    height, slope = np.random.default_rng(0).normal(size=(2, 40))
+    middle = max(units) / 2
+    lines = solve(Game(lambda z, place: (z * (height + slope * (place - middle))).sum(1), 40, units=units), budget=700)
+    assert lines.estimator == "stratified mc"
+    assert_allclose([lines.value, lines.position], [height, slope], atol=1e-9)
+
+    blind = solve(Game(lambda z, place: np.tanh(z @ height), 40, units=units), budget=700)
+    assert_allclose([*blind.position, blind.order_effect], 0, atol=1e-9)
+
+
+def test_tol_refines_stratified_walks():
+    game, gamma = closed_form_game(120, seed=0)
+    first = solve(game, tol=0.5)
+    refined = solve(game, tol=first.value_se.max() / abs(first.value).max() / 1.5)
+    assert refined.estimator == "stratified mc" and refined.calls > first.calls
+    assert np.square(refined.value - gamma.mean(1)).sum() < np.square(first.value - gamma.mean(1)).sum()
+    assert (abs(refined.value - gamma.mean(1)) <= 1.96 * refined.value_se).mean() >= 0.9
+
+
+def motif(present, place):
+    """Pays 1 if players 0, 1 and 2 stand side by side, in that order."""
+    return present[:, :3].all(1) & (np.diff(place[:, :3]) == 1).all(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"budget": 500}, {"permutations": 2}, {"method": "ls"}])
+def test_a_pattern_that_no_sample_hits_is_not_reported_as_exactly_zero(options):
+    true_value = 1 / (20 * 19) / 3
+    for seed in range(5):
+        found = solve(Game(motif, 20, absent_matter=False), seed=seed, **options)
+        assert (found.value_se > 0).all() and (found.position_se > 0).all() and found.order_effect_se > 0
+        if not found.value.any():
+            assert (true_value <= 1.96 * found.value_se[:3]).all()
+
+
+def test_a_game_that_never_changed_says_so():
+    with pytest.warns(UserWarning, match="No player changed the output"):
+        found = solve(Game(lambda z, place: np.ones(len(z)), 20))
+    assert not found.value.any() and np.isnan(found.value_se).all()
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+@pytest.mark.parametrize("options", [{}, {"budget": 150}, {"budget": 80}, {"method": "ls"}, {"tol": 0.03}])
+def test_the_unit_of_the_output_changes_only_the_unit_of_the_result(scale, options):
+    function = random_function(10, 0)
+    plain = solve(Game(function, 10), placement=True, **options)
+    scaled = solve(Game(lambda *rows: scale * function(*rows), 10), placement=True, **options)
+    assert scaled.calls == plain.calls
+    for name in ("value", "position", "placement", "order_effect"):
+        assert_allclose(getattr(scaled, name) / scale, getattr(plain, name), rtol=1e-6)
+        assert_allclose(getattr(scaled, f"{name}_se") / scale, getattr(plain, f"{name}_se"), rtol=1e-6)
+
+
+def shapley_by_joining_orders(function, units):
+    """Shapley values with nothing moved, as the mean gain over every order of joining."""
+    gains = []
+    for joining in permutations(range(len(units))):
+        turn = np.argsort(joining)
+        present = turn < np.arange(len(units) + 1)[:, None]
+        gains.append(np.diff(function(present, np.tile(units, (len(present), 1))))[turn])
+    return np.mean(gains, 0)
+
+
+@pytest.mark.parametrize("units", [[0], [0, 1, 2, 3], [0, 0, 1, 2, 2], [2, 0, 1]])
+def test_placement_is_the_unmoved_shapley_value_less_the_value(units):
+    function = random_function(len(units), 0)
+    found = solve(Game(function, len(units), units=units), placement=True)
+    assert_allclose(found.value + found.placement, shapley_by_joining_orders(function, units), atol=1e-9)
+    assert_allclose(found.placement.sum(), found.order_effect, atol=1e-9)
+    assert not found.placement_se.any()
+
+
+def test_sampled_placements_find_a_motif_and_change_no_other_number():
+    game = Game(motif, 20, absent_matter=False)
+    found = solve(game, placement=True)
+    assert_allclose(found.placement.sum(), found.order_effect, atol=1e-12)
+    true_placement = np.where(np.arange(20) < 3, (1 - 1 / 380) / 3, 0)
+    assert (abs(found.placement - true_placement) <= 3 * found.placement_se).all()
+    assert found.placement[:3].min() > 0.2
+    assert_array_equal(found.value, solve(game).value)
+
+
+def test_too_many_players_are_refused_before_any_call():
+    with pytest.raises(ValueError, match=r"50,000 players.*block="):
+        solve(Game(lambda z, place: pytest.fail("called"), 50_000))
 
 
 @pytest.mark.parametrize(

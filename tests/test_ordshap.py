@@ -31,7 +31,8 @@ def by_definition(output, x, units, reference, per_feature=False, per_step=False
             kept = np.zeros(x.shape, bool)
             for (_, own, features), here in zip(players, present):
                 kept[np.ix_(own, features)] = here
-            w[present] = float(np.mean(output(np.where(kept[steps], x[steps], reference))))
+            stand_in = reference(x[steps]) if callable(reference) else reference
+            w[present] = float(np.mean(output(np.where(kept[steps], x[steps], stand_in))))
         for present, i in product(w, range(d)):
             if present[i]:
                 gain = w[present] - w[(*present[:i], 0, *present[i + 1 :])]
@@ -214,3 +215,186 @@ def test_tables_plots_and_text(model, tmp_path):
         figure.savefig(tmp_path / "figure.png")
     with pytest.raises(ValueError, match="no gamma"):
         wx.OrdShap(model, baseline=0.0, method="ls").attribute(series(1, 6)).plot_gamma()
+
+
+def values(function):
+    return wx.Predictor(function, output="values", inputs="torch")
+
+
+def same_scores(found, expected, atol=1e-9):
+    for name in ("value", "position", "order_effect", "predictions", "base"):
+        assert_allclose(getattr(found, name), getattr(expected, name), atol=atol, err_msg=name)
+
+
+def test_groups_equal_a_model_whose_features_are_the_groups(model):
+    x = series(2, 4).astype(float)
+    x[..., 2] = 3 * x[..., 0]
+    order = wx.OrdShap(model, baseline=0.0, groups={"pair": [0, 2], "single": [1]}).attribute(x, block=2)
+    joined = logits(lambda z: model(torch.cat([z, 3 * z[..., :1]], 2)))
+    same_scores(order, wx.OrdShap(joined, baseline=0.0).attribute(torch.tensor(x[..., :2]), block=2, per_feature=True))
+    assert order.players.loc[2, ["label", "start", "stop", "feature"]].tolist() == ["pair, steps 2 to 3", 2, 4, "pair"]
+    assert_array_equal(order.by_cell()[1, 3], order.value[1, [2, 3, 2]])
+
+
+def test_a_feature_in_no_group_moves_but_is_never_removed(model):
+    x = series(1, 3).astype(float)
+    order = wx.OrdShap(model, baseline=0.0, groups=[[1, 2]]).attribute(x)
+    beside = logits(lambda z, first: model(torch.cat([first, z], 2)))
+    same_scores(order, wx.OrdShap(beside, baseline=0.0).attribute(x[..., 1:], extras={"first": wx.PerStep(x[..., :1])}))
+    assert_allclose(order.base, risk(model)(x * [1, 0, 0])[0])
+    assert np.isnan(order.by_cell()[..., 0]).all() and order.players["stop"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "groups, call, message",
+    [
+        ([[0, 1], [1]], {}, "more than once"),
+        ([["pulse"]], {}, "not among the features"),
+        ([[0]], {"per_feature": True}, "Pass only one"),
+    ],
+)
+def test_bad_groups(groups, call, message):
+    with pytest.raises(ValueError, match=message):
+        wx.OrdShap(lambda x: pytest.fail("called"), baseline=0.0, groups=groups).attribute(series(), **call)
+
+
+@pytest.mark.parametrize("budget", [None, 400])
+def test_placements_add_up_and_keep_to_the_budget(model, budget, tmp_path):
+    explainer = wx.OrdShap(model, baseline=0.0, placement=True, budget=budget, groups={"a": [0], "b": [1, 2]})
+    order = explainer.attribute(series(2, 5), lengths=[5, 2])
+    assert_allclose(order.base + order.value.sum(1) + order.placement.sum(1), order.predictions, atol=1e-12)
+    assert order.calls.max() + order.meta["probe_calls"] <= (budget or np.inf)
+    assert not order.placement[1, 4:].any()
+    assert_allclose([bar.get_width() for bar in order.plot(0).axes[2].patches], order.placement[0])
+    assert abs(order.top(1, series=0, by="placement")["placement"].item()) == abs(order.placement[0]).max()
+    order.save(tmp_path / "order.wx")
+    assert wx.load(tmp_path / "order.wx").to_frame().equals(order.to_frame())
+
+
+@pytest.mark.parametrize("removed", [None, 0])
+@pytest.mark.parametrize("budget", [None, 200])
+def test_a_masked_sum_has_no_order_effect(removed, budget):
+    x = series(2, 12).astype(float)
+    mask = series(2, 12, seed=1) > 0
+    masked_sum = values(lambda x, mask: (x * mask).sum((1, 2)))
+    extras = {"mask": wx.PerStep(mask, removed=removed)}
+    order = wx.OrdShap(masked_sum, baseline=0.0, budget=budget).attribute(x, extras=extras, block=3)
+    assert_allclose(order.value, (x * mask).reshape(2, 4, -1).sum(2), atol=1e-9)
+    assert_allclose([*order.position.ravel(), *order.order_effect], 0, atol=1e-9)
+
+
+def test_a_mask_that_says_removed_equals_a_further_feature(model):
+    x = series(2, 5).astype(float)
+    x[..., 2] = x[..., 2] > 0
+    with_mask = logits(lambda z, mask: model(torch.cat([z, mask[..., :1]], 2)))
+    extras = {"mask": wx.PerStep(x[..., [2, 2]], removed=0)}
+    order = wx.OrdShap(with_mask, baseline=0.5).attribute(x[..., :2], extras=extras, lengths=[5, 3], block=2)
+    plain_order = wx.OrdShap(model, baseline=[0.5, 0.5, 0]).attribute(x, lengths=[5, 3], block=2)
+    same_scores(order, plain_order)
+    assert_array_equal(order.calls, plain_order.calls)
+
+
+def test_time_gaps_move_with_their_steps_and_are_never_removed(model):
+    x = series(1, 4).astype(float)
+    with_gaps = logits(lambda z, gap: model(torch.cat([z, gap[..., None]], 2)))
+    order = wx.OrdShap(with_gaps, baseline=0.0).attribute(x[..., :2], extras={"gap": wx.PerStep(x[..., 2])})
+    expected = by_definition(risk(model), x[0], [[0], [1], [2], [3]], lambda moved: moved * [0, 0, 1])
+    assert_allclose(order.gamma[0], expected, atol=1e-9, rtol=0)
+    assert_allclose(order.base + order.value.sum(1) + order.order_effect, risk(model)(x)[0], atol=1e-12)
+
+
+def test_a_categorical_feature_is_replaced_by_its_commonest_code():
+    seen = set()
+
+    def alarm(x):
+        seen.update(x[..., 0].flatten().tolist())
+        return 4.0 * (x[..., 0] == 2).sum(1) + (x[..., 0] == 5).sum(1)
+
+    train = np.random.default_rng(0).choice([0.0, 1, 1, 1, 4, 5], (50, 4, 1))
+    explainer = wx.OrdShap(values(alarm)).fit(train, categorical=[0])
+    order = explainer.attribute(np.array([[[0.0], [5], [2], [4]]]))
+    assert_allclose(order.value, [[0, 1, 4, 0]], atol=1e-9)
+    assert seen == {0, 1, 2, 4, 5}
+    with pytest.raises(ValueError, match="the code 3, which training never had"):
+        wx.OrdShap(values(alarm), baseline=3.0).fit(train, categorical=[0]).attribute(train[:1])
+
+
+def test_a_target_by_name_or_by_horizon_and_variable():
+    from sklearn.linear_model import LogisticRegression
+
+    x = series(30, 3).astype(float)
+    weather = LogisticRegression().fit(x.reshape(30, -1), ["sun", "rain", "snow"] * 10)
+    order = wx.OrdShap(wx.Predictor(weather, context=3), baseline=0.0, target="snow").attribute(x[:2])
+    assert_allclose(order.predictions, weather.predict_proba(x[:2].reshape(2, -1))[:, 1])
+    assert "class snow" in repr(order) and order.meta["output_name"] == "snow"
+
+    forecaster = wx.Predictor(lambda z: z.cumsum(1)[:, -2:].square(), output="values", inputs="torch", per_step=False)
+    order = wx.OrdShap(forecaster, baseline=0.0, target=(0, 2)).attribute(x[:2])
+    same_scores(order, wx.OrdShap(values(lambda z: z[:, :2, 2].sum(1).square()), baseline=0.0).attribute(x[:2]))
+
+
+def test_series_share_the_calls_of_the_model(model):
+    x = series(30, 3)
+    batches = []
+    model.register_forward_pre_hook(lambda _, given: batches.append(len(given[0])))
+    order = wx.OrdShap(model, baseline=0.0).attribute(x)
+    assert batches[-2:] == [30 * 2, 30 * 33] and sum(batches) == order.calls.sum() + order.meta["probe_calls"]
+    same_scores(order[[17]], wx.OrdShap(model, baseline=0.0).attribute(x[17:18]))
+
+
+def test_series_with_different_players_and_targets_share_a_call():
+    three = wx.models.GRUClassifier(D, hidden=H, n_classes=3).double().eval()
+    three.head[3].bias.data.zero_()
+    x = 3 * series(4, 6).astype(float)
+    times = np.array([[0, 0, 0, 0, 0, 0], [0, 1, 2, 3, 4, 5], [0, 0, 1, 1, 1, 2], [0, 1, 1, 1, 1, 1]])
+    explainer = wx.OrdShap(three, baseline=np.stack([np.zeros((6, D)), np.ones((6, D))]), budget=500)
+    together = explainer.attribute(x, times=times)
+    assert len(set(together.target)) > 1
+    for row in range(4):
+        alone = explainer.attribute(x[[row]], times=times[row])
+        same_scores(together[[row]], alone)
+        assert together.calls[row] == alone.calls[0]
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_a_features_unit_changes_nothing(model, scale):
+    units = np.array([1, scale, 1])
+    train = series(20, 2).astype(float)
+    rescaled = logits(lambda z: model(z / torch.tensor(units)))
+    order = wx.OrdShap(rescaled, placement=True).fit(train * units).attribute(train[:2] * units, per_feature=True)
+    expected = wx.OrdShap(model, placement=True).fit(train).attribute(train[:2], per_feature=True)
+    same_scores(order, expected)
+    assert order.top(6)["label"].equals(expected.top(6)["label"]) and repr(order) == repr(expected)
+
+
+def test_a_tiny_output_is_printed_and_drawn_at_its_own_scale():
+    order = wx.OrdShap(values(lambda x: 1e-15 * x.sum((1, 2))), baseline=0.0).attribute(np.array([[[1.0], [3.0]]]))
+    assert "prediction 4e-15 = base 0 + values 4e-15" in repr(order)
+    assert order.plot().axes[0].get_xlim()[1] < 4e-15
+
+
+def test_a_cohort_summary_by_subgroup():
+    x = series(6, 3).astype(float)
+    weights = torch.tensor([2.0, 0, -1], dtype=torch.float64)
+    later_counts_more = values(lambda z: (z @ weights) @ torch.arange(3.0, dtype=torch.float64))
+    order = wx.OrdShap(later_counts_more, baseline=0.0).attribute(
+        x, block=3, per_feature=True, feature_names=list("abc")
+    )
+    totals = np.einsum("stf,t,f->sf", x, np.arange(3), weights.numpy())
+    summary = order.summary(by=["old", "young"] * 3).set_index(["subgroup", "feature"])
+    assert_allclose(summary.loc["young", "direction"][list("abc")], totals[1::2].mean(0), atol=1e-9)
+    assert_allclose(summary.loc["old", "size"][list("abc")], abs(totals[::2]).mean(0), atol=1e-9)
+    assert order.plot_summary(by=["old", "young"] * 3).axes
+
+    by_step = wx.OrdShap(later_counts_more, baseline=0.0).attribute(x).summary()
+    assert by_step["feature"].tolist() == ["all features"]
+    assert_allclose(by_step["position"], (x @ weights.numpy()).sum(1).mean())
+
+
+def test_evaluate_takes_an_order_explanation(model):
+    x = series(3, 4).astype(float)
+    order = wx.OrdShap(model, baseline=0.0, placement=True, budget=400).attribute(x, per_feature=True)
+    cells = abs(order.value + order.placement).reshape(x.shape)
+    table = wx.evaluate(model, x, {"order": order, "cells": cells}, k=2, strategies=["mean"], background=x)
+    by_method = table.groupby("method")["value"].apply(list)
+    assert_allclose(by_method["order"], by_method["cells"])

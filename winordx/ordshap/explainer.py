@@ -184,5 +184,7 @@ class OrdShap(_OrdShapBase):
         _warn_of_surprises(self.predictor, reference)
 
         numbers = _result_numbers(self._solver, cutting, inputs, len(reference))
-        plan = Plan(numbers=numbers, learned=reference, tokens=tokens, flat=flat, shard_size=16)
+        plan = Plan(
+            numbers=numbers, learned=reference, tokens=tokens, flat=flat, shard_size=16, keeps_predictions=False
+        )
         return self._run(inputs, plan, n_jobs, out, progress, cutting=cutting, reference=reference)
