@@ -177,7 +177,7 @@ def test_intervals_hold_below_one_round_and_are_not_idle(shape, budget):
 @pytest.mark.filterwarnings("ignore:method='mc' needs")
 def test_at_200_players_auto_is_as_good_as_the_better_of_walks_and_regression():
     auto, walks, regression = (
-        np.square(errors_and_margins(200, 4000, [7], **options)[0]).sum((0, 2))
+        np.square(errors_and_margins(200, 2000, range(4), **options)[0]).sum((0, 2))
         for options in ({}, {"method": "mc"}, {"permutations": 2})
     )
     assert (auto < np.minimum(walks, regression)).all()
@@ -226,7 +226,7 @@ def test_a_game_that_never_changed_says_so():
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
-@pytest.mark.parametrize("options", [{}, {"budget": 150}, {"budget": 80}, {"method": "ls"}, {"tol": 0.03}])
+@pytest.mark.parametrize("options", [{}, {"budget": 200}, {"budget": 120}, {"method": "ls"}, {"tol": 0.3}])
 def test_the_unit_of_the_output_changes_only_the_unit_of_the_result(scale, options):
     function = random_function(10, 0)
     plain = solve(Game(function, 10), placement=True, **options)

@@ -324,7 +324,7 @@ def test_a_target_by_name_or_by_horizon_and_variable():
 
     x = series(30, 3).astype(float)
     weather = LogisticRegression().fit(x.reshape(30, -1), ["sun", "rain", "snow"] * 10)
-    order = wx.OrdShap(wx.Predictor(weather, context=3), baseline=0.0, target="snow").attribute(x[:2])
+    order = wx.OrdShap(wx.Predictor(weather, context=3, per_step=False), baseline=0.0, target="snow").attribute(x[:2])
     assert_allclose(order.predictions, weather.predict_proba(x[:2].reshape(2, -1))[:, 1])
     assert "class snow" in repr(order) and order.meta["output_name"] == "snow"
 
@@ -360,7 +360,7 @@ def test_series_with_different_players_and_targets_share_a_call():
 def test_a_features_unit_changes_nothing(model, scale):
     units = np.array([1, scale, 1])
     train = series(20, 2).astype(float)
-    rescaled = logits(lambda z: model(z / torch.tensor(units)))
+    rescaled = logits(lambda z: model(torch.as_tensor(z) / torch.tensor(units)))
     order = wx.OrdShap(rescaled, placement=True).fit(train * units).attribute(train[:2] * units, per_feature=True)
     expected = wx.OrdShap(model, placement=True).fit(train).attribute(train[:2], per_feature=True)
     same_scores(order, expected)

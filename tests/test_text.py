@@ -224,8 +224,9 @@ def test_the_next_token_of_a_language_model(framed, tmp_path):
     tokenizer = make_tokenizer(framed)
 
     def probabilities(words):  # the closing [SEP] is no part of a text that is to be continued
-        tokens = tokenizer(" ".join(words))["input_ids"][: -1 if framed else None]
-        return model(torch.tensor([tokens])).logits[0, -1].softmax(0).detach()
+        encoded = tokenizer(" ".join(words), return_tensors="pt")
+        unclosed = {name: tensor[:, : -1 if framed else None] for name, tensor in encoded.items()}
+        return model(**unclosed).logits[0, -1].softmax(0).detach()
 
     words = ["the", "lukewarm", "soup"]
     model.save_pretrained(tmp_path)
@@ -248,7 +249,7 @@ def test_a_real_language_model():
     except OSError as error:
         pytest.skip(f"needs distilbert/distilgpt2 from huggingface.co: {error}")
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    order = explain_text(model, [" in Los", " San"])
+    order = explain_text(model, [" in Los", " in San"])
     with torch.no_grad():
         probabilities = model(**tokenizer(" in Los", return_tensors="pt")).logits[0, -1].softmax(0)
     assert_allclose(order.predictions[0], probabilities.max(), atol=1e-4)

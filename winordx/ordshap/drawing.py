@@ -111,7 +111,7 @@ def scatter(table: pd.DataFrame, title: str, named: int = 6) -> "Figure":
     return figure
 
 # %% ../../nbs/09_ordshap/13_drawing.ipynb #9b142085
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Html:
     "Markup that a notebook shows. `str` gives its source."
 
@@ -119,6 +119,9 @@ class Html:
 
     def _repr_html_(self) -> str:
         return self.source
+
+    def __repr__(self) -> str:
+        return "<HTML: show it in a notebook, or take str() of it>"
 
     def __str__(self) -> str:
         return self.source

@@ -181,9 +181,6 @@ class _OrderTables(_OrderArrays):
         scores = _contribution(self)[np.arange(len(self))[:, None, None], cells]
         return np.where(cells >= 0, scores, np.nan)
 
-    def _output(self, series: int) -> str:
-        return _output_name(self, series)
-
     def _scores(self) -> pd.DataFrame:
         return _summary_scores(self, self.players)
 

@@ -28,10 +28,10 @@ from .walks import shift_calls, walk_gains
 
 # %% ../../nbs/09_ordshap/06_stratified.ipynb #9e662d06
 def stratified_places(rng: np.random.Generator, pairs: int, places: int) -> Array:
-    "(pairs, units): placements. Each is uniformly random; together they put a unit at all distances from the middle."
+    "(pairs, units): arrangements. Each is uniformly random; together they put a unit at all distances from the middle."
     squares = ceil_div(places, pairs)
     rows, columns, bands = shuffled(rng, 3, squares, pairs)
-    cyclic = (rows.T[:, :, None] + columns) % pairs  # (placement, square, column)
+    cyclic = (rows.T[:, :, None] + columns) % pairs  # (arrangement, square, column)
     band = bands[np.arange(squares)[:, None], cyclic].reshape(pairs, -1)[:, rng.permutation(places)]
 
     rank = (band + rng.random(band.shape)).argsort(1).argsort(1)  # 0 is outermost
@@ -54,7 +54,7 @@ def _error_of_sum(terms: Array) -> Array:
 
 
 class _Sample(NamedTuple):
-    "What one draw of stratified placements says."
+    "What one draw of stratified arrangements says."
 
     pairs: int
     scores: Array  # (2, players): value and position

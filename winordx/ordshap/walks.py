@@ -28,7 +28,7 @@ from .games import Asking, Lineup, Play
 
 # %% ../../nbs/09_ordshap/05_walks.ipynb #cd28f841
 def shift_calls(lineup: Lineup) -> int:
-    "The calls for one placement: a walk and its reverse."
+    "The calls for one arrangement: a walk and its reverse."
     return 2 * lineup.players - 1
 
 
@@ -71,7 +71,7 @@ def _walk_both_ways(play: Play, place: Array, walk: Array, alone: Array | None) 
 
 def walk_gains(
     play: Play,
-    place: Array,  # (walks, units): the placement of each walk
+    place: Array,  # (walks, units): the arrangement of each walk
     walk: Array,  # (walks, players): the players in the order in which they join
     alone: Array | None = None,  # the table of single players, if there is one
 ) -> Asking[Array]:
@@ -86,7 +86,7 @@ def walk_gains(
 # %% ../../nbs/09_ordshap/05_walks.ipynb #eca4ea4a
 @cache
 def _balanced(places: int, rounds: int) -> Array:
-    "(rounds, places): placements in which each pair of units is seldom at the same cyclic distance twice."
+    "(rounds, places): arrangements in which each pair of units is seldom at the same cyclic distance twice."
     unit = np.arange(places)
     if rounds == 1:
         return unit[None]
@@ -142,7 +142,7 @@ def plan_walks(lineup: Lineup, budget: int) -> WalkPlan:
 
 # %% ../../nbs/09_ordshap/05_walks.ipynb #936d2446
 def _draw_set(lineup: Lineup, plan: WalkPlan, rng: np.random.Generator) -> tuple[Array, Array]:
-    "The placements (shifts, units) and the walks (shifts, players) of one set, round after round."
+    "The arrangements (shifts, units) and the walks (shifts, players) of one set, round after round."
     places = lineup.places
     starts = _balanced(places, plan.rounds_per_set)[:, None, rng.permutation(places)]
     shifted = (starts + np.arange(plan.shifts)[:, None]) % places
@@ -195,7 +195,7 @@ class _Tally:
         self.sums = np.zeros((lineup.players, lineup.places))
         self.squares = np.zeros((lineup.players, lineup.places))
         self.by_set: list[Array] = []  # value and position, from each set
-        self.totals: list[Array] = []  # w(all) - w(none), from each placement
+        self.totals: list[Array] = []  # w(all) - w(none), from each arrangement
         self.last_gains = np.empty(0)  # of the last round: (shifts, players), sorted by place
         self.last_visited = np.empty(0)
 
