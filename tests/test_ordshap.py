@@ -9,9 +9,15 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from zoo import D, H, Net, gru, logits, plain, series
 
 import winordx as wx
+from winordx.calling.binding import bind
+from winordx.core.inputs import as_inputs
+from winordx.ordshap.games import Rows
+from winordx.ordshap.players import share_out
+from winordx.ordshap.removal import ModelGames
 
 
 @pytest.fixture
@@ -354,6 +360,49 @@ def test_series_with_different_players_and_targets_share_a_call():
         alone = explainer.attribute(x[[row]], times=times[row])
         same_scores(together[[row]], alone)
         assert together.calls[row] == alone.calls[0]
+
+
+class AsOnADevice(TorchFunctionMode):
+    """Counts transfers, and fails on float64 in any tensor that has not come back through `.cpu()`."""
+
+    def __init__(self):
+        super().__init__()
+        self.on_host = {}
+        self.transfers = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        comes_back = function is torch.Tensor.cpu
+        self.transfers += comes_back
+        for tensor in filter(torch.is_tensor, result if isinstance(result, tuple) else [result]):
+            if comes_back or (args and id(args[0]) in self.on_host):
+                self.on_host[id(tensor)] = tensor
+            else:
+                assert tensor.dtype != torch.float64, function
+        return result
+
+
+def test_the_games_need_no_float64_on_the_device_and_one_transfer_a_batch():
+    x = series(20, 3).astype(float)
+    model = wx.models.GRUClassifier(D, hidden=H).eval()
+    inputs = as_inputs(x)
+    rows = Rows(np.array([[True, False, True]] * 4), np.array([[2, 0, 1]] * 4))
+    with bind(wx.Predictor(model), inputs) as bound, AsOnADevice() as device:
+        games = ModelGames(bound, inputs, [share_out(3)] * 20, np.zeros((1, 3, D)), target=None)
+        outputs = games(dict.fromkeys(range(20), rows))
+    assert device.transfers == 1
+    moved = np.stack([0 * x[:, 1], x[:, 2], x[:, 0]], 1).astype(np.float32)
+    assert_allclose([outputs[row][0] for row in range(20)], risk(model)(moved)[:, 0], atol=1e-6)
+
+
+def test_a_folder_is_refused_for_other_groups_or_placements(model, tmp_path):
+    options = {"baseline": 0.0, "groups": {"a": [0], "b": [1, 2]}, "placement": True}
+    x = series(3, 2)
+    kept = wx.OrdShap(model, **options).attribute(x, out=tmp_path)
+    assert_allclose(kept.placement, wx.OrdShap(model, **options).attribute(x).placement, atol=1e-12)
+    for other in ({"groups": {"a": [0, 1], "b": [2]}}, {"placement": False}):
+        with pytest.raises(ValueError, match=f"differs in {next(iter(other))}"):
+            wx.OrdShap(model, **options | other).attribute(x, out=tmp_path)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])

@@ -31,7 +31,7 @@ def _unmoved_shapley(play: Play, rng: np.random.Generator, calls: int) -> Asking
     players = play.lineup.players
     if calls == 2**players - 2:
         between = all_coalitions(players)[1:-1]
-        outputs = (yield from play.ask(*in_actual_order(play.lineup, between))) if calls else []
+        outputs = (yield from play.ask(*in_actual_order(play.lineup, between))) if calls else np.empty(0)
         return shapley_values(np.array([play.empty, *outputs, play.full])), np.zeros(players)
     walk = shuffled(rng, calls // shift_calls(play.lineup), players)
     gains = yield from walk_gains(play, in_actual_order(play.lineup, walk).place, walk)

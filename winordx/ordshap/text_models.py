@@ -171,7 +171,8 @@ def framed_inputs(frame: Frame, x: Tensor, extras: dict[str, Tensor]) -> dict[st
         extras[name] = merged(extras.pop(IN_FRAME.format(name)), extras[name])
     arguments = {"input_ids": merged(for_each_row(frame.tokens), x), "attention_mask": torch.ones_like(order)}
     if frame.types is not None:
-        arguments["token_type_ids"] = merged(for_each_row(frame.types[:-2]), torch.where(in_first, *frame.types[-2:]))
+        text_types = torch.where(in_first, frame.types[-2], frame.types[-1])
+        arguments["token_type_ids"] = merged(for_each_row(frame.types[:-2]), text_types)
     return arguments | extras
 
 # %% ../../nbs/09_ordshap/18_text_models.ipynb #b8a06722

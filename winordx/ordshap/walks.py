@@ -55,7 +55,8 @@ def _walk_both_ways(play: Play, place: Array, walk: Array, alone: Array | None) 
     forwards = turn[:, None] < sizes
     backwards = turn[:, None] >= players - sizes[:-1]
     present = np.concatenate([forwards, backwards], 1)
-    outputs = yield from play.ask(present.reshape(-1, players), place.repeat(present.shape[1], 0))
+    place_of_row = np.broadcast_to(place[:, None], (*present.shape[:2], play.lineup.places))  # no copy for one walk
+    outputs = yield from play.ask(present.reshape(-1, players), place_of_row.reshape(-1, play.lineup.places))
     outputs = outputs.reshape(len(walk), -1)
 
     paths = np.full((2, len(walk), players + 1), play.empty)  # (direction, walk, size of the coalition)

@@ -39,6 +39,9 @@ _ORDSHAP: dict[str, Experiment] = {
     "many_players": Sized(
         estimators.many_players, {"sizes": [30], "games": 1, "calls_a_player": [10, 100]}, {"games": 10}
     ),
+    "below_one_round": Sized(
+        estimators.below_one_round, {"players": 30, "games": 1, "calls_a_player": [10, 30]}, {"games": 20}
+    ),
     "crossover": Sized(estimators.crossover, {"sizes": [7], "rounds": [1, 2], "games": 1, "repeats": 2}),
     "sensitivity": Sized(estimators.sensitivity, {"coalitions": [100], "orders": [1, 2], "games": 1}),
 }
