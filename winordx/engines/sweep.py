@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ..calling.bound import BoundModel
 from ..core.inputs import Inputs
