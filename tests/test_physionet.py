@@ -158,6 +158,10 @@ def test_real_stays_match_their_raw_rows(real_data):
     assert [(len(part), part.y.sum()) for part in (data.train, data.test)] == [(4000, 554), (4000, 585)]
     assert_allclose(data.train.x.mean((0, 1), np.float64), 0, atol=1e-4)
     assert np.nanmin(data.test.raw) >= 0
+    static = data.extras(data.test)
+    assert_array_equal(static["age"], data.test.raw[:, -1, data.feature_names.index("Age")])
+    unit_features = [data.feature_names.index(data.categories["unit"][code]) for code in static["unit"]]
+    assert (data.test.raw[range(4000), -1, unit_features] == 1).all()
 
     path = physionet.PHYSIONET.find(root, "set-c.tar.gz", "set-c")
     texts = dict(physionet._texts(path))

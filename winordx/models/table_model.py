@@ -102,7 +102,7 @@ def outputs_for(model: nn.Module, data: Dataset, batch: Split) -> Tensor:
 def _loss(model: TableModel, data: Dataset, batch: Split) -> Tensor:
     outputs, labels = labelled_outputs(outputs_for(model, data, batch), batch, follows_time=True)
     if model.n_classes is not None:
-        return class_losses(outputs, labels)
+        return class_losses(outputs, labels) + 1e-3 * outputs.square().sum(1)
     return ((outputs[:, 0] - torch.tensor(labels.astype(np.float32))) / model.label_sd).square()
 
 
