@@ -109,7 +109,7 @@ def test_files_that_cannot_be_read(content, error, tmp_path, capsys):
 
 
 def test_text_that_no_option_names_is_not_a_feature_in_silence(read):
-    with pytest.raises(UserWarning, match="'place' holds text, and the model reads it as 2 categories"):
+    with pytest.raises(UserWarning, match="'place' holds text, and the model reads it as categories"):
         read(ward().to_csv().encode())
 
 

@@ -88,7 +88,7 @@ def _warn_of_unnamed_text(data: datasets.Dataset, layout: Layout) -> None:
     for name in data.categories:
         if name not in named:
             warnings.warn(
-                f"{name!r} holds text, and the model reads it as {len(data.categories[name])} categories. "
+                f"{name!r} holds text, and the model reads it as categories. "
                 "Confirm that with categorical=, or leave it out with features=.",
                 stacklevel=2,
             )

@@ -6,6 +6,7 @@
 __all__ = ['run_demo']
 
 # %% ../../nbs/15_cli/00_demo.ipynb #a2f73516
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,7 @@ def _save(figure: "Figure", path: Path) -> None:
 
 
 def _why(report: Report, path: Path) -> None:
-    print("\nWhy this prediction? Contributions, which add up to it:")
+    print("\nWhy this prediction? Its largest contributions:")
     print(report.contributions.sentence(0))
     _save(report.contributions.waterfall(0), path)
 
@@ -74,7 +75,7 @@ def run_demo(data: wx.datasets.Dataset, out: Path, seed: int = 0, epochs: int = 
     from sklearn.metrics import roc_auc_score  # slow to import
 
     print(data)
-    test = data.test
+    test = replace(data.test, classes=("survival", "death")) if data.name == "physionet2012" else data.test
     model = wx.models.GRUClassifier(len(data.feature_names), seed=seed)
     wx.models.fit(model, data.train, epochs=epochs, seed=seed, progress=progress)
     risk = predicted_risk(model, test.x)
