@@ -164,7 +164,7 @@ def find_steps(ids: Column, times: Times, step: Any, features: int) -> Steps:
 def _first_conflict(values: Column, groups: Array) -> int | None:
     "The index of the first value that differs from an earlier one of its group."
     differs = values != values.groupby(groups).transform("first")
-    return int(values.index[differs.argmax()]) if differs.any() else None
+    return int(values.index[int(differs.argmax())]) if differs.any() else None
 
 
 def over_time(steps: Steps, values: Column, at_one_moment: str | None, in_one_bin: str, way_out: str) -> Array:
