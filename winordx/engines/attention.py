@@ -196,6 +196,10 @@ class CachedAttention(SplicingEngine):
     def kept_numbers(self) -> int:
         return super().kept_numbers() + sum(3 * attention.embed_dim for attention in self.attentions)
 
+    def rollout_numbers(self, steps: int, length: int, width: int) -> int:
+        scores = self.attentions[0].num_heads * steps * length
+        return max(width * length, scores // 4)  # `call` holds the scores of only some rollouts at a time
+
     def prepare(self, batch: Batch, done: Done = float) -> Tensor:
         self.batch = batch
         for stepper in self.steppers:

@@ -27,7 +27,7 @@ from .recurrent import Resume
 
 # %% ../../nbs/07_engines/06_kernels.ipynb #7363b129
 _FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC"]
-_BEST_FLAGS_FIRST = (["-march=native", "-fopenmp"], ["-march=native"], [])
+_BEST_FLAGS_FIRST: tuple[list[str], ...] = (["-march=native", "-fopenmp"], ["-march=native"], [])
 
 
 @cache

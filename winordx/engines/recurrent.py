@@ -155,16 +155,15 @@ def not_recurrent(model: BoundModel) -> str | None:
         return "a recurrent layer is bidirectional"
     return None
 
-
+# %% ../../nbs/07_engines/05_recurrent.ipynb #0f1efaa8
 def _reproduces(cell: Cell) -> bool:
     "Whether `cell` takes three steps as its layer does, in the layer's own precision."
     weight = next(cell.layer.parameters())
     rng = torch.Generator().manual_seed(0)
     state = tuple(torch.randn(levels, 7, units, generator=rng).to(weight) for levels, units in state_sizes(cell.layer))
-    typical = 1 / (weight.abs().sum(0) / len(weight) * cell.layer.input_size).clamp(
-        min=1e-20
-    )  # moves a gate by about 1
-    x = torch.randn(3, 21, cell.layer.input_size, generator=rng).to(weight) * typical
+    column_sizes = weight.abs().mean(0) * cell.layer.input_size
+    x = torch.randn(3, 21, cell.layer.input_size, generator=rng).to(weight)
+    x = x / column_sizes.where(column_sizes > 0, 1)  # in the layer's own units, so that no gate saturates
     reference = Cell(cell.layer)
     reference.load(state, repeat=3)
     cell.load(state, repeat=3)

@@ -118,6 +118,9 @@ def _floor_job(model: nn.Module, x: Tensor, device: str) -> Callable[[], None]:
     return partial(bare_products, weight, max(1, multiplications // weight.numel()), 2**10 if weight.is_cpu else 2**16)
 
 # %% ../../nbs/14_paper/16_route_bench.ipynb #3d64bd85
+_LONG_ENOUGH = 3  # seconds
+
+
 def route_speed(
     series: int = 32,
     steps: int = 80,
@@ -135,9 +138,13 @@ def route_speed(
         model = case.model.eval().to(device)
         predictor = Predictor(model, output="logits", context=case.context, pad="front" if case.context else None)
         winit = WinIT(predictor, samples=SAMPLES, generator=fitted.generator, compile=case.compile)
-        exp = winit.attribute(x, progress=False)
-        jobs = (partial(winit.attribute, x, progress=False), _floor_job(model, x, device))
-        fast, floor = map(median, zip(*([seconds(job) for job in jobs] for _ in range(repeats))))
+        explain = partial(winit.attribute, x, progress=False)
+        began = time.perf_counter()
+        exp = explain()
+        fast = time.perf_counter() - began
+        if fast < _LONG_ENOUGH:
+            fast = median(seconds(explain) for _ in range(repeats))
+        floor = median(seconds(_floor_job(model, x, device)) for _ in range(repeats))
         literal = run_literal(model, winit, x, quick, progress)
         rows.append(
             {
@@ -190,14 +197,14 @@ def _seconds_by_part(job: Callable[[], object]) -> dict[str, float]:
     return spent
 
 # %% ../../nbs/14_paper/16_route_bench.ipynb #d230427e
-def time_split(shapes: Sequence[Sequence[int]] = SHAPES, series: int = 32, repeats: int = 3) -> pd.DataFrame:
+def time_split(shapes: Sequence[Sequence[int]] = SHAPES[:2], series: int = 32, repeats: int = 3) -> pd.DataFrame:
     "The time of each part of WinIT on the paper's GRU, as a multiple of the floor."
     rows = []
     for (steps, features), compile in product(shapes, (False, True)):
         x, model, fitted = setting(series, steps, features)
         winit = WinIT(model, samples=SAMPLES, generator=fitted.generator, compile=compile)
         explain = partial(winit.attribute, x, progress=False)
-        explain()  # compiles the kernel
+        winit.attribute(x[:1], progress=False)  # compiles the kernel
         floor = _floor_job(model.rnn, x, "cpu")
         runs = pd.DataFrame([_seconds_by_part(explain) | {"floor": seconds(floor)} for _ in range(repeats)]).median()
         for part, spent in runs.drop("floor").items():
