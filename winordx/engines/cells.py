@@ -15,6 +15,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from ..core.checks import ceil_div
+
 # %% ../../nbs/07_engines/04_cells.ipynb #1ae548b7
 Recurrent = nn.RNNBase | nn.RNNCellBase
 State = tuple[Tensor, ...]  # (h,) or (h, c), each (levels, rows, units)
@@ -113,19 +115,22 @@ class DeviceCell(Cell):
 
 # %% ../../nbs/07_engines/04_cells.ipynb #1388c43b
 TO_EXPONENT = -math.log2(math.e)
+_BLOCK_NUMBERS = 150_000  # in the states of one block, for each thread
 
 
-class _Buffers:
-    "The working memory of one level, as views for its present number of rows."
+class _Block:
+    "Some rows of a level's buffers. All blocks use the same memory for their gates."
 
-    def __init__(self, storage: list[Tensor], rows: int, units: int) -> None:
+    def __init__(self, storage: list[Tensor], rows: slice, units: int) -> None:
         self.rows = rows
-        self.joined, self.gates, *self.others = (part[:rows] for part in storage)
+        self.joined = storage[0][rows]
         self.h = self.joined[:, :units]
         self.h_and_one = self.joined[:, : units + 1]
         self.one_and_x = self.joined[:, units:]
         self.x = self.joined[:, units + 1 :]
+        self.gates = storage[1][: len(self.joined)]
         self.each_gate = self.gates.split(units, 1)
+        self.new_state = [part[rows] for part in storage[2:]]
 
 
 class _Activations:
@@ -142,49 +147,55 @@ class _Activations:
     def tanh(self, e: Tensor, out: Tensor) -> Tensor:
         return torch.addcdiv(self.minus_ones, self.ones, e, value=2, out=out)
 
-# %% ../../nbs/07_engines/04_cells.ipynb #1d7d221d
+# %% ../../nbs/07_engines/04_cells.ipynb #4f5328c3
 class _TunedLevel(ABC):
     "The weights and buffers of one level."
 
-    widths: list[int]  # of its buffers for the gates and other results
+    to_gates: Tensor  # made by a subclass
 
     def __init__(self, weights: list[Tensor]) -> None:
         scaled = [TO_EXPONENT * weight.reshape(len(weight), -1).T for weight in weights]
         self.from_input, self.from_state, self.input_bias, self.state_bias = scaled
         self.units = len(self.from_state)
         self.activate = _Activations(self.from_state, self.units)
-        self.storage = [self.from_state.new_empty(0)]
-        self.shared: Tensor | None = None  # the states that several rows each start from
+        self.storage = [self.from_state.new_empty(0)]  # [h, 1, x], the gates, and each part of the new state
 
     def load(self, state: State, repeat: int) -> None:
         rows = len(state[0]) * repeat
         if len(self.storage[0]) < rows:
-            widths = [self.units + 1 + len(self.from_input), *self.widths]
+            widths = [self.units + 1 + len(self.from_input), self.to_gates.shape[1], *[self.units] * len(state)]
             self.storage = [state[0].new_empty(rows, width) for width in widths]
             self.storage[0][:, self.units] = 1
-        self.buffers = _Buffers(self.storage, rows, self.units)
-        self.buffers.h.unflatten(0, (-1, repeat)).copy_(state[0][:, None])
-        self.shared = state[0] if repeat > 1 else None
+        for buffer, part in zip([self.storage[0][:, : self.units], *self.storage[3:]], state):
+            buffer[:rows].unflatten(0, (-1, repeat)).copy_(part[:, None])
+        self.repeat = repeat  # so many rows in turn have the same h
+        self.blocks: list[_Block] = []
 
     def product(self, columns: Tensor, weight: Tensor, out: Tensor) -> Tensor:
         "`columns @ weight`, where the columns begin with h."
-        if self.shared is None:
+        if self.repeat == 1:
             return torch.mm(columns, weight, out=out)
+        shared = columns[:: self.repeat, : self.units] @ weight[: self.units]
         torch.mm(columns[:, self.units :], weight[self.units :], out=out)
-        out.unflatten(0, (len(self.shared), -1)).add_((self.shared @ weight[: self.units])[:, None])
+        out.unflatten(0, (len(shared), -1)).add_(shared[:, None])
         return out
 
     @abstractmethod
-    def new_state(self) -> State: ...
+    def advance(self, block: _Block) -> None:
+        "Fill `block.new_state`."
 
     def step(self, x: Tensor) -> State:
-        if len(x) != self.buffers.rows:
-            self.buffers = _Buffers(self.storage, len(x), self.units)
-        self.buffers.x.copy_(x)
-        state = self.new_state()
-        self.buffers.h.copy_(state[0])
-        self.shared = None
-        return state
+        rows = len(x)
+        if not self.blocks or self.blocks[-1].rows.stop != rows:
+            size = self.repeat * ceil_div(_BLOCK_NUMBERS * torch.get_num_threads(), self.units * self.repeat)
+            slices = (slice(first, min(first + size, rows)) for first in range(0, rows, size))
+            self.blocks = [_Block(self.storage, some_rows, self.units) for some_rows in slices]
+        for block in self.blocks:
+            block.x.copy_(x[block.rows])
+            self.advance(block)
+            block.h.copy_(block.new_state[0])
+        self.repeat = 1
+        return tuple(part[:rows] for part in self.storage[2:])
 
 # %% ../../nbs/07_engines/04_cells.ipynb #950b92f8
 class _GRULevel(_TunedLevel):
@@ -195,18 +206,16 @@ class _GRULevel(_TunedLevel):
         self.to_gates = every_gate[:, :split].contiguous()
         self.to_recalled = 2 * torch.cat([self.from_state, self.state_bias])[:, split:]
         self.to_fresh = 2 * torch.cat([self.input_bias, self.from_input])[:, split:]
-        self.widths = [split, self.units]
 
-    def new_state(self) -> State:
-        buffers = self.buffers
-        self.activate.e(self.product(buffers.joined, self.to_gates, buffers.gates))
-        reset, update = buffers.each_gate
+    def advance(self, block: _Block) -> None:
+        self.activate.e(self.product(block.joined, self.to_gates, block.gates))
+        reset, update = block.each_gate
 
-        new = self.product(buffers.h_and_one, self.to_recalled, buffers.others[0])
-        new.div_(reset).addmm_(buffers.one_and_x, self.to_fresh)
+        new = self.product(block.h_and_one, self.to_recalled, block.new_state[0])
+        new.div_(reset).addmm_(block.one_and_x, self.to_fresh)
         self.activate.tanh(self.activate.e(new), out=new)
 
-        return (new.addcdiv_(buffers.h.sub_(new), update),)
+        new.addcdiv_(block.h.sub_(new), update)
 
 # %% ../../nbs/07_engines/04_cells.ipynb #afedf5e4
 class _LSTMLevel(_TunedLevel):
@@ -214,21 +223,15 @@ class _LSTMLevel(_TunedLevel):
         super().__init__(weights)
         self.to_gates = torch.cat([self.from_state, self.input_bias + self.state_bias, self.from_input])
         self.to_gates[:, 2 * self.units : 3 * self.units] *= 2  # g goes through a tanh
-        self.widths = [4 * self.units, self.units, self.units]
 
-    def load(self, state: State, repeat: int) -> None:
-        super().load(state, repeat)
-        self.buffers.others[0].unflatten(0, (-1, repeat)).copy_(state[1][:, None])
+    def advance(self, block: _Block) -> None:
+        self.activate.e(self.product(block.joined, self.to_gates, block.gates))
+        enter, forget, new, leave = block.each_gate
 
-    def new_state(self) -> State:
-        buffers = self.buffers
-        memory, h = buffers.others
-        self.activate.e(self.product(buffers.joined, self.to_gates, buffers.gates))
-        enter, forget, new, leave = buffers.each_gate
-
+        h, memory = block.new_state
         memory.div_(forget).addcdiv_(self.activate.tanh(new, out=h), enter)
         self.activate.tanh(self.activate.e(torch.mul(memory, 2 * TO_EXPONENT, out=h)), out=h)
-        return h.div_(leave), memory
+        h.div_(leave)
 
 # %% ../../nbs/07_engines/04_cells.ipynb #12ff5bc7
 class Level(Protocol):
