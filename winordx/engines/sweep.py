@@ -52,7 +52,7 @@ class _Progress:
 
     def move_to(self, spent: float) -> None:
         self.spent = spent
-        target = round(self.bar.total * min(1, spent / self.total))
+        target = round((self.bar.total or 0) * min(1, spent / self.total))
         self.bar.update(target - self.shown)
         self.shown = target
 
