@@ -19,6 +19,7 @@ from torch import Tensor
 from .borrowing import Snapshot, modules_behind
 from .calls import Caller, InputForm, RowCounter, argument_names
 from .predictor import LAYOUTS, first_weight, has_embedding, is_several
+from .targets import owner_of
 from ..core.inputs import Batch
 
 # %% ../../nbs/02_calling/09_hints.ipynb #25bc3123
@@ -41,6 +42,8 @@ def possible_forms(caller: Caller) -> list[InputForm]:
     other_dtype = torch.float32 if caller.form.dtype == torch.float64 else torch.float64
     dtypes = [caller.form.dtype] if has_weights else [caller.form.dtype, other_dtype]
     shapes = [False, True] if caller.predictor.context else [False]
+    if caller.predictor.context and hasattr(owner_of(caller.module), "feature_names_in_"):  # fitted on a table
+        shapes = [True]
     return [
         replace(caller.form, kind=kind, dtype=dtype, side_by_side=side_by_side)
         for side_by_side in shapes

@@ -109,7 +109,10 @@ def _explained_steps(at: int, data: Split, first: int) -> Array:
             f"at={at} is outside series {series}, which has {data.lengths[series]} steps. at=-1 is each one's last."
         )
     if steps.min() < first:
-        raise ValueError(f"at={at} has no prediction: with context={first + 1} the first is at step {first}.")
+        raise ValueError(
+            f"at={at} has no prediction: with context={first + 1} the first is at step {first}. If the model was "
+            "trained on padded series, pass Predictor(model, pad='end') or pad='front'."
+        )
     return steps
 
 # %% ../../nbs/08_winit/08_explainer.ipynb #12b6ea55
