@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from as_a_device import as_a_device
 from captum import attr
 from numpy.testing import assert_allclose
 from scipy.special import ndtr, rel_entr
@@ -578,3 +579,15 @@ def test_the_progress_bar_reaches_its_end(method, capsys):
     x = series(3, 5)
     quick(method, MODELS["gru"][1]()).fit(x).attribute(x, progress=True)
     assert f"{method}: 100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_float64_reaches_a_device(method, monkeypatch):
+    model = MODELS["lstm, 4 classes"][1]()
+    x = series(2, 5).astype(np.float64)
+    explainer = quick(method, model).fit(series(8, 5))
+    expected = explainer.attribute(x).values
+    with as_a_device(monkeypatch):
+        exp = explainer.attribute(x)
+        wx.evaluate(model, x, {method: exp}, strategies=["mean"], k=1)
+    assert_allclose(exp.values, expected, atol=1e-6)
