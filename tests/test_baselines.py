@@ -589,5 +589,5 @@ def test_no_float64_reaches_a_device(method, monkeypatch):
     expected = explainer.attribute(x).values
     with as_a_device(monkeypatch):
         exp = explainer.attribute(x)
-        wx.evaluate(model, x, {method: exp}, strategies=["mean"], k=1)
+        wx.evaluate(model, x, {"mine": exp}, strategies=["mean"], k=1)
     assert_allclose(exp.values, expected, atol=1e-6)
