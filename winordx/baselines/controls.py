@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import Baseline, Scores, typical_values
+from .base import Baseline, Scores
 from winordx.baselines.differentiating import (
     LastOutput,
     continuous_features,
@@ -27,6 +27,7 @@ from ..core.checks import Progress, progress_bar
 from ..core.inputs import Inputs
 from ..core.preprocessing import carry_forward
 from ..core.series import Array, Split, equal_lengths, to_numpy
+from ..ordshap.references import training_reference
 from ..results.explanation import Explanation
 
 # %% ../../nbs/11_baselines/08_controls.ipynb #23ede539
@@ -55,7 +56,7 @@ class Deviation(Baseline):
         super().__init__(model)
 
     def _learn(self, inputs: Inputs) -> None:
-        self._learned = typical_values(inputs.data, self.categories_)
+        self._learned = training_reference(inputs.data, self.categories_)
 
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> Scores:
         return Scores(_distances(inputs.data, self._learned, self.categories_), model.predictions(inputs))

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..baselines.base import typical_values
 from ..core.categories import Categories, learn_categories
 from ..core.checks import one_of, positive, whole_number
 from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split, as_fitted, as_split, default_names
 from .ranking import NEVER, Scored, cell_scores, ranks, shares
+from ..ordshap.references import training_reference
 
 # %% ../../nbs/12_evaluation/01_masking.ipynb #a012974e
 def within_one_sd(
@@ -164,7 +164,7 @@ def background_for(data: Split, background: Series | None) -> Split:
 
 def removal_for(strategy: str, background: Split, categories: Categories) -> Removal:
     "A strategy, with what it needs to know of the training series."
-    typical = typical_values(background, categories) if strategy == "mean" else None
+    typical = training_reference(background, categories) if strategy == "mean" else None
     return Removal(strategy, typical, tuple(categories.codes))
 
 # %% ../../nbs/12_evaluation/01_masking.ipynb #11afe7e7

@@ -28,7 +28,7 @@ CONTROLS = ("Deviation", "Jump", "WeightedJump")
 def _further_scores(run: Run, name: str, fold: int, method: str) -> Array:
     model = trained(run, name, fold)
     if method == "TIMING":
-        further: Any = baselines.TIMING(model, stretches=50, seed=fold)
+        further: Any = baselines.TIMING(model, stretches=50 if name == "icu" else None, seed=fold)
     else:
         train, _ = fold_of(run, name, fold)
         further = getattr(baselines, method)(model).fit(train[::5] if method == "WeightedJump" else train)

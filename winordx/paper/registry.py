@@ -6,7 +6,7 @@
 __all__ = ['EXPERIMENTS']
 
 # %% ../../nbs/14_paper/21_registry.ipynb #7e03e519
-from . import bench, beyond_tables, estimators, memory, route_bench, tokens, winit_tables
+from . import bench, beyond_tables, estimators, fair_tables, memory, route_bench, tokens, winit_tables
 from .experiments import Experiment, PerFold, Sized
 from .folds import SYNTHETIC
 
@@ -23,6 +23,8 @@ _WINIT: dict[str, Experiment] = {
     "generator_losses": PerFold(winit_tables.generator_losses, [*SYNTHETIC, "icu"]),
     "icu_windows": PerFold(winit_tables.windows, _ICU),
     "icu_variants": PerFold(winit_tables.variants, _ICU),
+    "icu_controls": PerFold(fair_tables.controls, _ICU),
+    "icu_removals": PerFold(fair_tables.removals, _ICU),
 }
 
 # %% ../../nbs/14_paper/21_registry.ipynb #671e39ff
