@@ -165,7 +165,7 @@ def winit_speed(
     return pd.DataFrame(rows)
 
 # %% ../../nbs/14_paper/02_bench.ipynb #5783b367
-def cohort_speed(series: int = 64, steps: int = 48, features: int = 39, device: str = "cpu") -> pd.DataFrame:
+def cohort_speed(series: int = 64, steps: int = 48, features: int = 44, device: str = "cpu") -> pd.DataFrame:
     "Seconds for one call, with and without `compile=True`."
     x, model, fitted = setting(series, steps, features, device=device)
     rows = []
