@@ -46,8 +46,8 @@ def check_scored_extras(inputs: Inputs, references: Mapping[str, Array]) -> None
         array = inputs.extras[name]
         if inputs.per_step.get(name) is not None:
             raise ValueError(f"extras[{name!r}] has removed=, which it lacked in fit. Mark it alike in both.")
-        if array.dtype.kind != "f" and (reference != np.round(reference)).any():
-            raise ValueError(f"extras[{name!r}] holds integers, but fit saw floats. Give it the same dtype in both.")
+        if array.dtype.kind != "f" and (reference != reference.astype(array.dtype)).any():
+            raise ValueError(f"extras[{name!r}] is {array.dtype}, unlike in fit. Give it the same dtype in both.")
 
 # %% ../../nbs/10_contributions/06_cells.ipynb #53698839
 def held_since(steps: Array, since: int) -> Array:

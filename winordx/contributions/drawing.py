@@ -59,7 +59,7 @@ def _draw_bars(ax: "Axes", base: float, contributions: Array) -> None:
     ax.barh(rows, contributions, left=levels[:-1], height=0.6, color=colours)
     ax.vlines(levels, np.arange(len(levels)), np.arange(len(levels)) + 1, color=GREY, linewidth=0.8)
     for row, contribution, right in zip(rows, contributions, np.maximum(levels[:-1], levels[1:])):
-        _write_beside(ax, number(contribution, "+"), right, row)
+        _write_beside(ax, number(contribution, "+"), right, int(row))
 
 
 def _write_beside(ax: "Axes", text: str, level: float, row: float) -> None:

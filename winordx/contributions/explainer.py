@@ -228,7 +228,7 @@ class Contributions(_WithReferences):
         tokens = takes_tokens(self.predictor, self.baseline, data, flat)
         reference = None
         if since is None:
-            options = {"tokens": tokens, "flat": flat, "categories": self.categories_}
+            options: dict[str, Any] = {"tokens": tokens, "flat": flat, "categories": self.categories_}
             reference = reference_for(self.baseline, self.reference_, data, **options)
         groups = self.settings["groups"]
         groups = None if groups is None else check_groups(groups, data.feature_names)

@@ -60,15 +60,13 @@ class Pair(NamedTuple):
 
 def _pair(real: Array, reference: Array, precision: type) -> Pair:
     if real.dtype.kind != "f":
-        return Pair(
-            real, reference.astype(np.result_type(real, reference) if reference.dtype.kind != "f" else real.dtype)
-        )
+        return Pair(real, reference.astype(real.dtype))
     return Pair(real.astype(precision), reference.astype(precision))
 
 
 def _x_pair(series: Inputs, window: Window, removal: Removal, x_type: type) -> Pair:
     "The reference has a first axis, since there may be several."
-    real = series.data.x[0, : window.stop].astype(x_type)
+    real: Array = series.data.x[0, : window.stop].astype(x_type)
     if removal.reference is None:
         reference = held_since(real, series.per_series["since"][0])[None]
     else:
@@ -90,7 +88,7 @@ def _extra_pair(series: Inputs, name: str, window: Window, removal: Removal, pre
 
 # %% ../../nbs/10_contributions/07_games.ipynb #ef7a2ed0
 def _x_grid(series: Inputs, pair: Pair, window: Window, removal: Removal, last_step: int) -> Grid:
-    changes = differs(pair.real, pair.reference).any(0)
+    changes = np.asarray(differs(pair.real, pair.reference).any(0))
     for name, removed in series.per_step.items():
         if removed is not None:
             mask = series.extras[name][0, window.start : window.stop].reshape(changes.shape)

@@ -226,7 +226,7 @@ def solve(
     model: BoundModel, inputs: Inputs, question: Question, meta: Mapping[str, Any], progress: Progress, **fields: Any
 ) -> ContributionExplanation:
     "The contributions for every series. `meta` and `fields` are added to the result."
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, Any] = {**inputs.per_series, **fields}
     players = set()
     only_labels = True
     for row, solved in _solve_all(model, inputs, question, progress):
@@ -254,8 +254,6 @@ def solve(
         output_names=np.array([question.name_of(int(target)) for target in arrays["target"]]),
         extra_values={name: np.array(inputs.extras[name]) for name in question.removal.extras},
         **arrays,
-        **inputs.per_series,
-        **fields,
     )
     if only_labels:
         _warn_of_labels()

@@ -6,7 +6,18 @@
 __all__ = ['EXPERIMENTS']
 
 # %% ../../nbs/14_paper/21_registry.ipynb #7e03e519
-from . import bench, beyond_tables, estimators, fair_tables, memory, route_bench, tokens, winit_tables
+from winordx.paper import (
+    bench,
+    beyond_tables,
+    contribution_tables,
+    estimators,
+    fair_tables,
+    memory,
+    route_bench,
+    tokens,
+    whole_series,
+    winit_tables,
+)
 from .experiments import Experiment, PerFold, Sized
 from .folds import SYNTHETIC
 
@@ -48,8 +59,24 @@ _ORDSHAP: dict[str, Experiment] = {
     "sensitivity": Sized(estimators.sensitivity, {"coalitions": [100], "orders": [1, 2], "games": 1}),
 }
 
-# %% ../../nbs/14_paper/21_registry.ipynb #9febad4b
-_CONTRIBUTIONS: dict[str, Experiment] = {}
+# %% ../../nbs/14_paper/21_registry.ipynb #7c87fe54
+_CONTRIBUTIONS: dict[str, Experiment] = {
+    "planted_cells": Sized(
+        whole_series.planted_cells,
+        {"sets": ["freq_shapes"], "seeds": [0], "generated": 60, "series": 2, "epochs": 1},
+        {"series": 100},
+        parts=12,
+    ),
+    "icu_contributions": PerFold(contribution_tables.cumulative_differences, _ICU),
+    "forecast_agreement": Sized(
+        contribution_tables.forecast_agreement, {"seeds": [0], "series": 1, "updates": 5, "long_rounds": 5}
+    ),
+    "long_series": Sized(contribution_tables.long_series, {"lengths": [400], "series": 1}),
+    "contribution_memory": Sized(contribution_tables.contribution_memory, {"sizes": [2]}),
+    "contribution_time": Sized(
+        contribution_tables.contribution_time, {"shapes": [[12, 2]], "series": 1, "hidden": 8}, timed=True
+    ),
+}
 
 # %% ../../nbs/14_paper/21_registry.ipynb #c37ee0c1
 _FURTHER: dict[str, Experiment] = {
