@@ -9,6 +9,7 @@ __all__ = ['cumulative_differences', 'cycles', 'GRUForecaster', 'forecast_agreem
 # %% ../../nbs/14_paper/10_contribution_tables.ipynb #44437d41
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -35,6 +36,7 @@ def cumulative_differences(run: Run, name: str, fold: int) -> pd.DataFrame:
     model = trained(run, name, fold)
     train, _ = fold_of(run, name, fold)
     stays = sample(run, name, fold, ceil_div(run.profile.explained_icu or 1000, 10))
+    stays = replace(stays, y=None)  # the cumulative difference needs no labels
     mean = train.x.mean((0, 1))
     steps = stays.x.shape[1]
     explainers: dict[str, Any] = {
