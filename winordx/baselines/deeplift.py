@@ -186,6 +186,7 @@ class DeepLift(GradientMethod):
     "The change in the last logit from a baseline, passed back by DeepLIFT's rescale rule."
 
     _name = "DeepLIFT"
+    _corrects_format_1 = True
 
     def __init__(
         self,

@@ -166,6 +166,7 @@ class Dynamask(Baseline):
     "A learned mask of the cells that the predictions need."
 
     _name = "Dynamask"
+    _corrects_format_1 = True
 
     def __init__(
         self,

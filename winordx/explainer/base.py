@@ -133,7 +133,7 @@ class Explainer(Fittable, ABC, Generic[R]):
         "Explain `inputs`, in shards if there are workers or a folder."
         codes = self.categories_.codes
         if codes:
-            plan = replace(plan, learned=[plan.learned, list(codes.items())])
+            plan = replace(plan, learned=[plan.learned, list(codes.items())], learned_in_format_1=None)
         work = Work(partial(self._explain_and_name, **options), self.predictor, inputs, plan)
         return run_work(work, n_jobs, out, progress, lambda model: warn_of_undeclared_codes(model, inputs, codes))
 

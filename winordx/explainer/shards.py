@@ -8,7 +8,8 @@ __all__ = ['Shards', 'shard_path', 'load_shards', 'sole_writer', 'save_shard', '
 # %% ../../nbs/04_explainer/02_shards.ipynb #075a3849
 import hashlib
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -20,9 +21,9 @@ from filelock import FileLock, Timeout
 from ..calling.borrowing import modules_behind
 from ..core.checks import Progress, ceil_div, progress_bar
 from ..core.series import Array, to_numpy
-from ..core.storage import FilePath, digest, load_file, read, remove_leftovers, write
+from ..core.storage import FilePath, digest, format_of, load_file, read, remove_leftovers, write
 from .fingerprint import fingerprint, outline
-from .work import Work
+from .work import Plan, Work
 from ..results.joining import join
 from ..results.result import Result, joinings, listed_meta, series_arrays
 
@@ -45,14 +46,36 @@ class Shards:
         return slice(number * self.size, (number + 1) * self.size)
 
 
+def _first_path(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:06}.wx"
+
+
 def _full_path(folder: Path, number: int) -> Path:
     return folder / f"shard-{number:06}.full.wx"
 
 
 def shard_path(folder: Path, number: int) -> Path:
-    "A shard's file; or the one beside it that has the fields that it lacks."
+    "A shard's file; or the one beside it that replaces it."
     full = _full_path(folder, number)
-    return full if full.exists() else folder / f"shard-{number:06}.wx"
+    return full if full.exists() else _first_path(folder, number)
+
+# %% ../../nbs/04_explainer/02_shards.ipynb #720363f2
+def _is_format_1(path: Path) -> bool:
+    try:
+        read(path)
+    except (FileNotFoundError, ValueError):
+        return False
+    return format_of(path) == 1
+
+
+def _paths_to_join(folder: Path, shards: Shards) -> list[Path]:
+    paths = [shard_path(folder, number) for number in shards.numbers]
+    first_paths = [_first_path(folder, number) for number in shards.numbers]
+    if paths == first_paths or not any(map(_is_format_1, paths)):
+        return paths
+    if all(map(_is_format_1, first_paths)):  # it was finished in that format
+        return first_paths
+    return [_full_path(folder, number) if _is_format_1(path) else path for number, path in enumerate(paths)]
 
 
 def load_shards(folder: FilePath) -> Any:
@@ -61,7 +84,7 @@ def load_shards(folder: FilePath) -> Any:
     if not (folder / _INDEX).exists():
         raise ValueError(f"{folder} is a folder, but not one from out=: it has no {_INDEX}.")
     _, index = read(folder / _INDEX)
-    paths = [shard_path(folder, number) for number in Shards(index["series"], index["size"]).numbers]
+    paths = _paths_to_join(folder, Shards(index["series"], index["size"]))
     missing = sum(not path.exists() for path in paths)
     if missing:
         raise ValueError(
@@ -168,12 +191,14 @@ def _score_arrays(result: Result) -> dict[tuple[str, ...], Array]:
     return {path: array for path, array in arrays.items() if path[0] != "data" and array.dtype.kind == "f"}
 
 
-def _same_scores(fresh: Result, kept: Result, rows: slice, share: float) -> bool:
+def _same_scores(fresh: Result, kept: Result, rows: slice, share: float, only: Sequence[str] | None = None) -> bool:
     "Whether `fresh` is `kept[rows]`, to within rounding and `share` of each array's largest entry."
     kept_arrays = _score_arrays(kept)
     rounding = 1e-5 * max(map(_largest, kept_arrays.values()))
     for path, new in _score_arrays(fresh).items():
         if path not in kept_arrays:  # a field that came with a later release
+            continue
+        if only is not None and path[0] not in only:
             continue
         old = kept_arrays[path][rows][tuple(map(slice, new.shape))]  # other series may have widened it
         tolerance = rounding + share * _largest(kept_arrays[path])
@@ -182,11 +207,11 @@ def _same_scores(fresh: Result, kept: Result, rows: slice, share: float) -> bool
     return True
 
 # %% ../../nbs/04_explainer/02_shards.ipynb #02916935
-def _passes_spot_check(work: Work[Any], kept: Result, progress: Progress) -> bool:
+def _passes_spot_check(work: Work[Any], kept: Result, progress: Progress, only: Sequence[str] | None = None) -> bool:
     sizes = [np.abs(np.nan_to_num(array)).reshape(len(kept), -1).sum(1) for array in _score_arrays(kept).values()]
     strongest = int(np.sum(sizes, axis=0).argmax())
     rows = slice(strongest, strongest + 1)
-    return _same_scores(work[rows](progress), kept, rows, share=1e-3)
+    return _same_scores(work[rows](progress), kept, rows, share=1e-3, only=only)
 
 
 def _passes_full_check(work: Work[Any], kept: Result, progress: Progress) -> bool:
@@ -203,25 +228,45 @@ def _finished_shards(folder: Path, work: Work[Any], shards: Shards) -> list[int]
                 finished.append(number)
     return finished
 
-# %% ../../nbs/04_explainer/02_shards.ipynb #1a4d019e
-def _lacks_a_field(path: Path, fresh: Result) -> bool:
+# %% ../../nbs/04_explainer/02_shards.ipynb #d9cf0d53
+def _lacks_a_field(kept: Result, fresh: Result) -> bool:
     needed = [name for name, joining in joinings(fresh).items() if not joining.absent]
-    kept = load_file(path)
     return any(getattr(kept, name) is None and getattr(fresh, name) is not None for name in needed)
 
 
-def _still_to_do(folder: Path, shards: Shards, finished: list[int], fresh: Result) -> list[int]:
-    lacking = {number for number in finished if _lacks_a_field(shard_path(folder, number), fresh)}
-    if len(lacking) == len(shards.numbers):
+def _are_corrected(folder: Path, shards: Shards, early: list[int], plan: Plan, fitted_otherwise: bool) -> bool:
+    "Whether the scores in any of these shards of format 1 may differ from fresh ones."
+    if not early:
+        return False
+    if fitted_otherwise:
+        return True
+    replaced = [number for number in shards.numbers if _full_path(folder, number).exists()]
+    for number in early + replaced:
+        with suppress(FileNotFoundError, ValueError):  # the first file of a replaced shard may be gone
+            if plan.corrects is not None and plan.corrects(load_file(_first_path(folder, number))):
+                return True
+    return False
+
+
+def _to_replace(folder: Path, shards: Shards, early: list[int], fresh: Result, are_corrected: bool) -> list[int]:
+    "The shards to compute again, among those of format 1."
+    if not are_corrected:
+        lacking = any(_lacks_a_field(load_file(shard_path(folder, number)), fresh) for number in early)
+        return early if lacking and len(early) < len(shards.numbers) else []
+    method = fresh.meta["method"]
+    cause = f"{folder} holds {len(early)} shards from an earlier release, whose {method} scores this one corrects."
+    if not os.access(folder, os.W_OK):
+        warnings.warn(f"{cause} They are kept, since the folder is read-only. Use another for out=.", stacklevel=2)
         return []
-    return sorted(set(shards.numbers) - set(finished) | lacking)
+    warnings.warn(f"{cause} They are computed again, into new files beside the old.", stacklevel=2)
+    return early
 
 
 def save_shard(folder: Path, number: int, result: Result) -> None:
-    "Write a shard: beside one that lacks a field, and over one that is damaged."
+    "Write a shard: beside one of format 1, and over one that is damaged."
     path = shard_path(folder, number)
     with suppress(FileNotFoundError, ValueError):
-        if _lacks_a_field(path, result):
+        if np.array_equal(load_file(path).ids.astype(str), result.ids.astype(str)) and format_of(path) == 1:
             path = _full_path(folder, number)
     result.save(path)
 
@@ -243,6 +288,38 @@ def _check_index(folder: Path, index: dict[str, Any], identity: dict[str, Any], 
     if not _same_answers(model["answers"], index["model"]["answers"]):
         raise _refusal(folder, "what the model returns")
 
+# %% ../../nbs/04_explainer/02_shards.ipynb #8fe4f608
+def _check_shards(
+    folder: Path,
+    work: Work[Any],
+    shards: Shards,
+    numbers: list[int],
+    corrected: Container[int],  # the shards whose scores prove nothing
+    code_changed: bool,
+    progress: Progress,
+) -> None:
+    label = "The model's code has changed: checking" if code_changed else "Checking"
+    with progress_bar(progress, len(numbers), label, "shards") as bar:
+        for number in numbers:
+            part = work[shards.rows(number)]
+            kept = load_file(shard_path(folder, number))
+            if code_changed:
+                passes = _passes_full_check(part, kept, progress)
+            else:
+                passes = _passes_spot_check(
+                    part, kept, progress, ("predictions", "base") if number in corrected else None
+                )
+            if not passes:
+                raise _refusal(folder, "what the model or the generator returns")
+            bar.update()
+
+
+def _is_fitted_otherwise(index: dict[str, Any], plan: Plan) -> bool:
+    "Whether the index has what the same `fit` gave in format 1."
+    if "model" in index or plan.learned_in_format_1 is None:
+        return False
+    return bool(index["identity"]["what was fitted"] == digest(plan.learned_in_format_1))
+
 # %% ../../nbs/04_explainer/02_shards.ipynb #fd27afde
 def open_folder(folder: Path, work: Work[Any], size: int, progress: Progress) -> tuple[Shards, list[int]]:
     "How this folder's cohort is cut, and the shards that are still to do. A new folder gets shards of `size`."
@@ -257,23 +334,21 @@ def open_folder(folder: Path, work: Work[Any], size: int, progress: Progress) ->
         write(folder / _INDEX, "shards", index)
 
     _, index = read(folder / _INDEX)
+    fitted_otherwise = _is_fitted_otherwise(index, work.plan)
+    if fitted_otherwise:
+        identity["what was fitted"] = index["identity"]["what was fitted"]
     _check_index(folder, index, identity, model)
     shards = Shards(index["series"], index["size"])
     finished = _finished_shards(folder, work, shards)
+    early = [number for number in finished if format_of(shard_path(folder, number)) == 1]
+    are_corrected = _are_corrected(folder, shards, early, work.plan, fitted_otherwise)
 
     code_changed = "model" in index and index["model"]["code"] != model["code"]
     known_by_weights = "model" in index and model["complete"] and model["weights"]
     spot_checks = 2 if known_by_weights else 32
-    passes = _passes_full_check if code_changed else _passes_spot_check
     to_check = finished if code_changed else [finished[i] for i in _evenly(len(finished), spot_checks)]
-    label = "The model's code has changed: checking" if code_changed else "Checking"
-    with progress_bar(if_slow, len(to_check), label, "shards") as bar:
-        for number in to_check:
-            if not passes(work[shards.rows(number)], load_file(shard_path(folder, number)), if_slow):
-                raise _refusal(folder, "what the model or the generator returns")
-            bar.update()
+    _check_shards(folder, work, shards, to_check, early if are_corrected else (), code_changed, if_slow)
     if code_changed and os.access(folder, os.W_OK):
         write(folder / _INDEX, "shards", index | {"model": model})
-    if "model" in index:  # not of format 1
-        return shards, sorted(set(shards.numbers) - set(finished))
-    return shards, _still_to_do(folder, shards, finished, sample)
+    missing = set(shards.numbers) - set(finished)
+    return shards, sorted([*missing, *_to_replace(folder, shards, early, sample, are_corrected)])

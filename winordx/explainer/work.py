@@ -9,7 +9,7 @@ __all__ = ['Plan', 'Work']
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class Plan:
     shard_size: int = 256  # series in a shard, at most
     keeps_predictions: bool = True  # whether the result holds every output at every step
     callbacks: object = None  # the user's own objects that the method calls beside the model, such as a generator
+    corrects: Callable[[Any], bool] | None = None  # whether a result of format 1 may have other scores than a fresh one
+    learned_in_format_1: object = None  # what the same `fit` gave then, if that is not `learned`
 
 # %% ../../nbs/04_explainer/00_work.ipynb #a69d3b76
 @dataclass(frozen=True)
@@ -47,7 +49,11 @@ class Work(Generic[R]):
     spec: CallSpec | None = None  # once the model has been probed
 
     def __getitem__(self, rows: slice) -> "Work[R]":
-        return replace(self, inputs=self.inputs[rows], plan=replace(self.plan, learned=None))
+        return replace(
+            self,
+            inputs=self.inputs[rows],
+            plan=replace(self.plan, learned=None, corrects=None, learned_in_format_1=None),
+        )
 
     def bind(self) -> AbstractContextManager[BoundModel]:
         "Borrow the model. It is probed only if that has not been done."

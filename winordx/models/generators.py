@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Generator', 'FittedGenerator', 'is_builtin', 'is_fitted', 'categories_of', 'carried', 'CarryGenerator',
            'lacks_a_past', 'MarginalGenerator', 'LearnedGenerator', 'constant_features', 'tends_to_stay',
-           'GRUGenerator', 'forgets_the_past', 'forecast_after', 'KeptToCodes']
+           'GRUGenerator', 'without_carrying', 'forgets_the_past', 'forecast_after', 'KeptToCodes']
 
 # %% ../../nbs/06_models/05_generators.ipynb #32fc0fd9
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Protocol, Self
@@ -337,6 +338,15 @@ class GRUGenerator(LearnedGenerator):
         if generator._drawn:
             generator._marginal = content["marginal"]
         return generator
+
+# %% ../../nbs/06_models/05_generators.ipynb #fb9c2986
+def without_carrying(generator: object) -> GRUGenerator | None:
+    "A copy that forecasts the features which `generator` carries forward, or None if there are none."
+    if not (isinstance(generator, GRUGenerator) and is_fitted(generator) and generator._carried):
+        return None
+    twin = copy(generator)
+    twin._carried = []
+    return twin
 
 # %% ../../nbs/06_models/05_generators.ipynb #b3cbf2f2
 def forgets_the_past(generator: Generator) -> bool:

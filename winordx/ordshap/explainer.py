@@ -86,6 +86,16 @@ def _warn_of_surprises(predictor: Predictor, reference: Array) -> None:
             stacklevel=3,
         )
 
+# %% ../../nbs/09_ordshap/16_explainer.ipynb #0f050b52
+def _is_corrected(kept: OrderExplanation) -> bool:
+    estimators = set(kept.meta["estimator"].split(", "))
+    if "corrected ls" in estimators and kept.meta["permutations"] is None:
+        return True
+    table = kept.to_frame()
+    errors = np.concatenate([table["value_se"], table["position_se"], kept.order_effect_se])
+    effects = np.concatenate([table["value"], table["position"] * kept.value.shape[1], kept.order_effect])
+    return estimators != {"exact"} and bool((errors <= 1e-5 * np.abs(effects).max()).any())
+
 # %% ../../nbs/09_ordshap/16_explainer.ipynb #8b2bd0a8
 def _result_numbers(solver: Solver, cutting: _Cutting, inputs: Inputs, references: int) -> int:
     "About how many single-precision numbers one series' result takes. Raises if the budget is too small."
@@ -185,6 +195,12 @@ class OrdShap(_OrdShapBase):
 
         numbers = _result_numbers(self._solver, cutting, inputs, len(reference))
         plan = Plan(
-            numbers=numbers, learned=reference, tokens=tokens, flat=flat, shard_size=16, keeps_predictions=False
+            numbers=numbers,
+            learned=reference,
+            tokens=tokens,
+            flat=flat,
+            shard_size=16,
+            keeps_predictions=False,
+            corrects=_is_corrected,
         )
         return self._run(inputs, plan, n_jobs, out, progress, cutting=cutting, reference=reference)

@@ -8,6 +8,7 @@ __all__ = ['join']
 # %% ../../nbs/03_results/05_joining.ipynb #b7ddfa2c
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -49,13 +50,19 @@ def _widened(layout: _Layout | None, array: Array) -> _Layout:
     return _Layout(tuple(map(max, layout.row_shape, array.shape[1:])), np.result_type(layout.dtype, array.dtype))
 
 
+def _stand_in(part: Result, path: ArrayPath) -> Array:
+    "The array for a part that lacks one which others have."
+    absent = joinings(part).get(path[0], Joining()).absent
+    if absent is None:
+        raise ValueError(f"Only some of these results have {path[-1]}, so they cannot be joined.")
+    return absent(part)
+
+
 def _padded(part: Result, path: ArrayPath, layout: _Layout) -> Array:
     joining = joinings(part).get(path[0], Joining())
     array = series_arrays(part).get(path)
     if array is None:
-        if joining.absent is None:
-            raise ValueError(f"Only some of these results have {path[-1]}, so they cannot be joined.")
-        array = joining.absent(part)
+        array = _stand_in(part, path)
 
     padded = np.zeros((len(part), *layout.row_shape), layout.dtype)
     if joining.padding is not None:
@@ -91,11 +98,18 @@ def join(
     layouts: dict[ArrayPath, _Layout] = {}
     meta: dict[str, Any] = {}
     count = 0
+    parts_with: Counter[ArrayPath] = Counter()
     for part in parts():
         count += len(part)
         meta = _joined_meta(meta, part)
         for path, array in series_arrays(part).items():
             layouts[path] = _widened(layouts.get(path), array)
+            parts_with[path] += 1
+
+    if len(set(parts_with.values())) > 1:  # a stand-in may be wider than any real array
+        for part in parts():
+            for path in layouts.keys() - series_arrays(part).keys():
+                layouts[path] = _widened(layouts[path], _stand_in(part, path).astype(layouts[path].dtype))
 
     if folder is not None:
         return with_arrays(part, _joined_on_disk(parts(), layouts, count, folder), meta=meta)

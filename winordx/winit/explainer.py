@@ -41,6 +41,7 @@ from winordx.models.generators import (
     categories_of,
     is_builtin,
     is_fitted,
+    without_carrying,
 )
 from ..results.explanation import Explanation
 from .episodes import Episodes, find_episodes
@@ -275,7 +276,9 @@ class _Attributing(_Telling):
         numbers = steps * len(settings.groups or range(features)) * (2 + lags)
         learned = self.generator if is_fitted(self.generator) else None
         callbacks = None if is_builtin(self.generator) else self.generator
-        plan = Plan(numbers, learned=learned, callbacks=callbacks, probe_steps=8)
+        plan = Plan(
+            numbers, learned=learned, callbacks=callbacks, probe_steps=8, learned_in_format_1=without_carrying(learned)
+        )
         exp = self._run(inputs, plan, n_jobs, out, progress, settings=settings, at=at)
         _warn_if_all_zero(exp, self.generator)
         return exp
