@@ -82,8 +82,6 @@ def test_files_as_programs_save_them(form, read):
     ("content", "error"),
     [
         (b"id,t,y,v\n1,1,0,2,5\n", "Line 2 of"),
-        (b"id,t,y,v,w\n1,1,0,2,\n1,2,0,2,7\n1,3,0,2,5,\n", "Line 4 of"),
-        (b"id,t,y,v,w,\n1,1,0,2,6,\n1,2,0,2,7,\n1,3,0,5,\n", "Line 4 of"),
         (b"id,t,y,v\n1,31 Dec 05:00,0,2\n", "not a time like the others"),
         (b"id,t,y,,v\n1,1,0,2,5\n", "has no name, but holds '2' at line 2"),
         (b",id,t,y,v\n64,1,1,0,5\n64,1,2,0,5\n", "has no name, but holds '64' at line 2"),
@@ -106,6 +104,45 @@ def test_files_that_cannot_be_read(content, error, tmp_path, capsys):
     (tmp_path / "bad").write_bytes(content)
     assert run(tmp_path / "bad") == 2
     assert error in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("usual_end", ["", ","])
+def test_a_row_with_an_odd_trailing_separator_is_read_as_it_stands(usual_end, read):
+    table = ward().drop(columns="place")
+    lines = table.to_csv(index=False).splitlines()
+    ends = [usual_end] * len(lines)
+    ends[4] = "" if usual_end else ","  # this row ends in a gap
+    with pytest.warns(UserWarning, match="Line 5 of .* but most lines have"):
+        data = read("".join(f"{line}{end}\n" for line, end in zip(lines, ends)).encode())
+    expected = read(table.to_csv(index=False).encode())
+    assert_array_equal(data.train.x, expected.train.x)
+    assert_array_equal(data.test.x, expected.test.x)
+
+
+def labelled(labels_of):
+    """The ward's file, in which `labels_of(id)` are the labels of a series' four rows."""
+    labels = np.concatenate([labels_of(series) for series in range(5, 17)])
+    return ward().drop(columns="place").assign(y=labels).to_csv(index=False).encode()
+
+
+@pytest.mark.parametrize(
+    "labels_of",
+    [lambda series: [["EU", "NA"][series % 2]] * 4, lambda series: ["NA", "EU", "AS", ["EU", "NA"][series % 2]]],
+    ids=["for each series", "for each step"],
+)
+def test_a_class_may_be_called_na(labels_of, read):
+    with pytest.warns(UserWarning, match="holds 'NA' at line 2, which is read as a class"):
+        train = read(labelled(labels_of)).train
+    for series, codes in zip(train.ids.astype(int), train.y):
+        assert_array_equal(np.broadcast_to(np.array(train.classes)[codes], 4), labels_of(series))
+
+
+def test_na_that_stands_for_no_label_makes_no_class(read):
+    with pytest.raises(ValueError, match="Series 5 has no 'y'"):
+        read(labelled(lambda series: ["NA"] * 3 + ["NA" if series == 5 else ["home", "died"][series % 2]]))
+    with pytest.warns(UserWarning, match="holds 'NA' at line 3, which is read as no label"):
+        train = read(labelled(lambda _: ["awake", "NA", "deep", "deep"])).train
+    assert (train.classes, train.y[0].tolist()) == (("awake", "deep"), [0, 0, 1, 1])
 
 
 def test_text_that_no_option_names_is_not_a_feature_in_silence(read):
@@ -189,15 +226,18 @@ def random_file(rng, times, values, labels):
     return text.encode(pick(rng, ["utf-8", "utf-8-sig", "utf-16"])), options, lost_name or len(damaged_rows) > 0
 
 
-def test_fuzz_gives_the_clean_result_or_a_value_error(read):
+def test_fuzz_gives_the_clean_result_or_a_message(read):
     intact_files_read = []
     for seed in range(FUZZ_CASES):
         rng = np.random.default_rng(seed)
         times, values, labels = random_series(rng)
         content, options, is_damaged = random_file(rng, times, values, labels)
         data = None
-        with suppress(ValueError):
-            data = read(content, **options)
+        try:
+            with suppress(ValueError):
+                data = read(content, **options)
+        except UserWarning as warning:
+            assert is_damaged and "but most lines have" in str(warning), seed
         if not is_damaged:
             intact_files_read.append(data is not None)
         if data is None:

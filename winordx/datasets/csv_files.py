@@ -110,13 +110,22 @@ def _check_widths(path: Path, rows: Mapping[int, list[str]], width: int) -> None
     lengths = Counter(map(len, rows.values()))
     usual = max(lengths, key=lengths.__getitem__, default=width)
     last_has_gaps = any(len(cells) >= width and not cells[width - 1].strip() for cells in rows.values())
+    in_doubt = []
     for line, cells in rows.items():
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(f"Line {line} of {path} has {len(cells)} cells, but its header names {width} columns.")
         may_have_gained = len(cells) > usual and (last_has_gaps or not all(cell.strip() for cell in cells[:width]))
         may_have_lost = len(cells) < usual and not cells[width - 1].strip()
         if may_have_gained or may_have_lost:
-            raise ValueError(f"Line {line} of {path} has {len(cells)} cells, but most lines have {usual}.")
+            in_doubt.append(line)
+    if in_doubt:
+        first, *others = in_doubt
+        more = f" Other such lines: {len(others):,}." if others else ""
+        warnings.warn(
+            f"Line {first} of {path} has {len(rows[first])} cells, but most lines have {usual}. It is read as it "
+            f"stands. Check that no stray or lost separator has moved its values to other columns.{more}",
+            stacklevel=2,
+        )
 
 # %% ../../nbs/05_datasets/16_csv_files.ipynb #5c638199
 _SEPARATORS = ",;\t|"

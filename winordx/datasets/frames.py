@@ -17,8 +17,8 @@ import pandas as pd
 from ..core.checks import one_of, positive, whole_number
 from ..core.preprocessing import carry_forward, standardised
 from ..core.series import Array, Split, check_names
-from .categories import read_labels, read_values
-from .cells import Column, as_names, check_spellings, is_text, refuse
+from .categories import Values, read_labels, read_values
+from .cells import Column, as_names, check_spellings, first_of, is_text, map_cells, refuse, trimmed
 from .columns import Cells, Layout, Sources, checked_table, find_sources, name_list
 from .dataset import UNKNOWN, Dataset, hold_out
 from .numbers import decimal_mark
@@ -126,17 +126,42 @@ def _check_for_slips(reading: _Reading, column: Column, labels: Column, are_word
         stacklevel=4,
     )
 
-
-def _with_labels(data: Split, reading: _Reading, column: Column) -> Split:
-    numbers, classes = read_labels(column, reading.decimal, declared=column.name in reading.layout.categorical)
-    labels = pd.Series(numbers, name=column.name)
+# %% ../../nbs/05_datasets/15_frames.ipynb #35c662ed
+def _label_grid(reading: _Reading, labels: Values, name: Hashable) -> Array:
+    "(series,) if no series changes its label, or else (series, time). NaN where there is none."
     at_one_moment = reading.repeated if reading.repeated in (None, "first", "last") else "max"
-    grid = over_time(reading.steps, labels, at_one_moment, "last", _HOW_TO_COMBINE)
+    grid = over_time(reading.steps, pd.Series(labels.numbers, name=name), at_one_moment, "last", _HOW_TO_COMBINE)
     y = carry_forward(grid[..., None])[..., 0]
-    if ((y == y[:, -1:]) | np.isnan(y)).all():
-        y = y[:, -1]
-    else:
-        _check_for_slips(reading, column, labels, are_words=classes is not None)
+    return y[:, -1] if ((y == y[:, -1:]) | np.isnan(y)).all() else y
+
+
+def _settled_labels(reading: _Reading, column: Column) -> tuple[Values, Array]:
+    "The label of each row, and their grid."
+    labels = read_labels(column, reading.decimal, declared=column.name in reading.layout.categorical)
+    y = _label_grid(reading, labels, column.name)
+    if not labels.names:
+        return labels, y
+    skipped = column[np.isnan(labels.numbers) & map_cells(trimmed, column).notna().to_numpy()]
+    if skipped.empty:
+        return labels, y
+
+    if np.isnan(y).any():
+        literal = read_labels(column, reading.decimal, declared=True)
+        literal_y = _label_grid(reading, literal, column.name)
+        if literal_y.ndim == y.ndim and not np.isnan(literal_y).any():
+            advice = "If it means that the label is unknown, remove those rows. If not, name the label in categorical=."
+            warnings.warn(f"{first_of(skipped)}, which is read as a class. {advice}", stacklevel=4)
+            return literal, literal_y
+    elif y.ndim == 2:
+        advice = "If it is a class, name the label in categorical=. If not, leave such cells empty."
+        warnings.warn(f"{first_of(skipped)}, which is read as no label, so the last one holds. {advice}", stacklevel=4)
+    return labels, y
+
+# %% ../../nbs/05_datasets/15_frames.ipynb #11a5a424
+def _with_labels(data: Split, reading: _Reading, column: Column) -> Split:
+    (numbers, classes), y = _settled_labels(reading, column)
+    if y.ndim == 2:
+        _check_for_slips(reading, column, pd.Series(numbers), are_words=classes is not None)
 
     is_unlabelled = np.isnan(y if y.ndim == 1 else y[:, 0])
     if is_unlabelled.any():
