@@ -1,6 +1,7 @@
 """The page holds what was found, and nothing that a name could turn into markup."""
 
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -224,3 +225,17 @@ def test_arguments_that_disagree_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             wx.explain(winit.fit(x), x, background=x, **options)
+
+
+def test_a_regression_in_the_hundreds_is_told_in_plain_numbers():
+    x = np.random.default_rng(0).normal(size=(2, 5, 2))
+    model = wx.Predictor(lambda x: 663 + 200 * x.cumsum(1).sum(2), output="values")
+    exp = quick(model).fit(x).attribute(x, at=-1)
+    order = wx.OrdShap(model, baseline=0.0).attribute(10 * x)
+    for text in (
+        text_of(wx.explain(model, x, background=x, show=[0])),
+        repr(exp),
+        Parsed(str(order.highlight(0))).text,
+    ):
+        assert re.search(r"\d{3}", text)
+        assert not re.search(r"\de\+0\d|\d\.\.", text)

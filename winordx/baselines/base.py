@@ -41,6 +41,7 @@ class Baseline(Explainer[Explanation]):
 
     _name: str  # in `meta["method"]`
     _needs_fit = False
+    _corrects_format_1 = False  # whether shards of that format must be computed again
     _learned: object = None  # what `_learn` found. An `out=` folder is tied to it
 
     @abstractmethod
@@ -65,7 +66,7 @@ class Baseline(Explainer[Explanation]):
         if self._needs_fit and not self.is_fitted:
             raise ValueError(f"This {type(self).__name__} is not fitted. Call .fit(train_x) first.")
         inputs = self._inputs(x, lengths, extras, feature_names)
-        plan = Plan(numbers=inputs.data.x[0].size, learned=self._learned)
+        plan = Plan(numbers=inputs.data.x[0].size, learned=self._learned, corrects=lambda _: self._corrects_format_1)
         result = self._run(inputs, plan, n_jobs, out, progress)
         if not result.values.any():
             warnings.warn(f"{self._name} scores every cell 0, because {self._why_all_zero(result)}.", stacklevel=2)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ..core.display import NO_MATH
+from ..core.display import NO_MATH, rounded
 from ..core.series import Array
 from ..results.plots import BLUE, DIVERGING, GREEN, GREY, ORANGE, PINK, RED, SKY, canvas, heat_map, plain
 
@@ -133,7 +133,8 @@ def _shaded(labels: Sequence[str], scores: Array, errors: Array) -> str:
 
     limit = np.abs(scores).max() or 1
     return " ".join(
-        f'<span title="{score:+.3g} ± {1.96 * error:.2g}" style="color:#000;padding:2px 3px;border-radius:3px;'
+        f'<span title="{rounded(score, 3, "+")} ± {rounded(1.96 * error, 2)}" '
+        'style="color:#000;padding:2px 3px;border-radius:3px;'
         f'background:{to_hex(colormaps[DIVERGING](0.5 + 0.3 * score / limit))}">{escape(label)}</span>'
         for label, score, error in zip(labels, scores, errors)
     )
@@ -142,7 +143,8 @@ def _shaded(labels: Sequence[str], scores: Array, errors: Array) -> str:
 def shaded_text(table: pd.DataFrame, title: str) -> Html:
     "The players as running text, shaded by value and by position."
     rows = "".join(
-        f'<tr><th style="text-align:right;white-space:nowrap">{name} (up to ±{table[name].abs().max():.2g})</th>'
+        f'<tr><th style="text-align:right;white-space:nowrap">{name} '
+        f"(up to ±{rounded(table[name].abs().max(), 2)})</th>"
         f'<td style="text-align:left;line-height:2">'
         f"{_shaded(list(table['label']), table[name].to_numpy(), table[f'{name}_se'].to_numpy())}</td></tr>"
         for name in _AXIS_LABELS

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.checks import one_of, whole_number
+from ..core.display import rounded
 from ..core.series import Array
 from .plots import canvas, heat_map, plain
 from .result import Result, by_series, feature_index, moment, when
@@ -110,12 +111,12 @@ def _describe(exp: _CellScores) -> str:
 
     if exp._ranked_by == "score":
         cell = np.unravel_index(exp.values.argmax(), exp.values.shape)
-        finding = f"highest score: {exp.values[cell]:.3g}"
+        finding = f"highest score: {rounded(exp.values[cell], 3)}"
     else:
         signed = np.asarray(exp.signed)
         largest = signed.argmax() if signed.max() >= -signed.min() else signed.argmin()  # with no copy of the array
         cell = np.unravel_index(largest, signed.shape)
-        finding = f"largest push: {signed[cell]:+.3g}"
+        finding = f"largest push: {rounded(signed[cell], 3, '+')}"
     series, step, column = cell
     return (
         f"Explanation by {exp.meta['method']}({settings})\n"

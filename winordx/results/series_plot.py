@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from ..core.checks import ceil_div
+from ..core.display import rounded
 from ..core.series import Array, Split
 from .plots import BLUE, GREY, RED, plain
 from .result import moment
@@ -73,8 +74,7 @@ def shade_episode(ax: "Axes", episode: Shaded, length: int) -> None:
         anchor, alignment = right, "left"
     else:
         anchor, alignment = left, "right"
-    change = float(f"{episode.change:.2g}")  # so that 204 reads +200, and not +2e+02
-    label = f" {episode.shape} {change:+g} "
+    label = f" {episode.shape} {rounded(episode.change, 2, '+')} "
     ax.text(anchor, 0.98, label, transform=ax.get_xaxis_transform(), color=colour, size=8, ha=alignment, va="top")
 
 # %% ../../nbs/03_results/03_series_plot.ipynb #e09dc1d4
