@@ -1,4 +1,4 @@
-"""Calls whose scores in release 0.1.0 are corrected. `python tests/corrected.py`, with that release, records their folders."""
+"""Calls whose released scores are corrected. Run with release 0.1.0, this file records their folders."""
 
 from contextlib import suppress
 

@@ -44,11 +44,11 @@ def test_half_a_folder_is_finished_as_a_fresh_run_by_its_own_model_alone(name, t
     if name == "winit":
         as_trained_here(folder)
     before = contents(folder)
-    with pytest.raises(ValueError, match="differs in (the model's weights|what the model)"):
+    with pytest.raises(ValueError, match=r"differs in (the model's weights|what the model)"):
         explain(name, folder, scale=1.5)
     assert contents(folder) == before
 
-    with pytest.warns(UserWarning, match="2 shards from an earlier release.*computed again"):
+    with pytest.warns(UserWarning, match=r"2 shards from an earlier release.*computed again"):
         finished = explain(name, folder)
     fresh = explain(name, None)
     for result in (finished, wx.load(folder), explain(name, folder)):
