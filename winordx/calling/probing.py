@@ -55,7 +55,7 @@ def _most_unlike(inputs: Inputs, stretch: Array) -> Inputs:
     distance = (gaps / np.where(largest > 0, largest, 1)).sum(2)  # in any units
     distance[0, :steps] = 0  # not the very stretch that we have, if there is another
     series, step = np.unravel_index(distance.argmax(), distance.shape)
-    start = min(max(0, step - steps // 2), searched.data.lengths[series] - steps)
+    start = min(max(0, int(step) - steps // 2), int(searched.data.lengths[series]) - steps)
     return searched[[int(series)]].steps(start, start + steps)
 
 

@@ -126,7 +126,7 @@ def warn_of_front_padding(data: Split) -> None:
     "Warn if the series that are shorter than `x` seem to lie at its end."
     steps = data.x.shape[1]
     short = data[np.flatnonzero(data.lengths < steps)[:256]]
-    filled = np.nan_to_num(short.x).any(2)
+    filled = np.count_nonzero(np.nan_to_num(short.x), axis=2) > 0
     in_front = np.arange(steps) < steps - short.lengths[:, None]
     if filled[~short.real].any() and not filled[in_front].any():
         warnings.warn(
