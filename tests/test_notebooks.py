@@ -39,8 +39,8 @@ def table_times():
 
 
 def test_no_notebook_is_overlooked():
-    assert len(EXPORTING) >= 80 and len(FIGURES) >= 6
-    assert sum(path.parent.name == "00_tutorials" for path in FOR_READING) >= 7
+    assert len(EXPORTING) >= 155 and len(FIGURES) >= 8
+    assert sum(path.parent.name == "00_tutorials" for path in FOR_READING) >= 12
 
 
 @pytest.mark.parametrize("folder", sorted({path.parent.name for path in EXPORTING}))
@@ -57,12 +57,14 @@ def test_notebooks_that_export_run(folder):
 
 
 @pytest.mark.parametrize("path", FOR_READING, ids=short)
-def test_a_real_kernel_shows_every_stored_figure_and_no_warning(path):
+def test_a_real_kernel_shows_every_stored_figure_and_no_warning(path, real_data):
     notebook = nbformat.read(path, as_version=4)
     skipped = re.compile(r"^#\| ?(slow|eval: ?false)", re.MULTILINE)
     notebook.cells = [cell for cell in code_cells(notebook) if not skipped.search(cell.source)]
     if not notebook.cells:
         return
+    if any("physionet2012(" in cell.source for cell in notebook.cells):
+        real_data("physionet2012")
     stored_figures = [len(shown(cell, "image/png")) for cell in notebook.cells]
     tables_before = table_times()
 
