@@ -110,6 +110,7 @@ def test_a_failing_experiment_stops_no_other(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.glob("results/quick/*")] == ["sensitivity.csv"]
 
 
+@pytest.mark.filterwarnings("ignore:.*stays have no vital sign")
 def test_one_setting_reruns_the_icu_tables_on_mimic(real_data, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     options = ["--icu", "mimic3", "--root", str(real_data("mimic3-demo") / "mimic3-demo"), "--only", "icu_saliency"]

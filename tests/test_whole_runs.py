@@ -1,8 +1,16 @@
-"""The demos at full size, held to their targets."""
+"""The demos. At full size they take minutes, and are held to their targets when WINORDX_LONG is set."""
 
+import os
 import re
+from dataclasses import replace
 
+import pytest
+
+import winordx as wx
 from winordx.cli import main
+from winordx.cli.demo import run_demo
+
+long = pytest.mark.skipif(not os.environ.get("WINORDX_LONG"), reason="takes minutes: set WINORDX_LONG=1")
 
 
 def number(pattern, text):
@@ -13,6 +21,15 @@ def figures(folder):
     return sorted(path.name for path in folder.iterdir() if path.read_bytes().startswith(b"\x89PNG"))
 
 
+def test_a_small_demo_on_real_stays_resumes(real_data, tmp_path, capsys):
+    icu = wx.datasets.physionet2012(real_data("physionet2012"))
+    run_demo(replace(icu, train=icu.train[:100], test=icu.test[:20]), tmp_path, epochs=1, progress=False)
+    printed = capsys.readouterr().out
+    assert "resume engine" in printed and printed.index("Why this prediction?") < printed.index("order effect")
+    assert figures(tmp_path) == [f"physionet2012-{name}.png" for name in ("ordshap", "waterfall", "winit")]
+
+
+@long
 def test_demo_finds_the_delayed_spike(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
@@ -22,6 +39,7 @@ def test_demo_finds_the_delayed_spike(tmp_path, capsys):
     assert figures(tmp_path) == [f"delayed_spike-{name}.png" for name in ("ordshap", "waterfall", "winit")]
 
 
+@long
 def test_demo_explains_a_real_stay(real_data, tmp_path, capsys):
     root = real_data("physionet2012")
     assert main(["demo", "--data", "physionet2012", "--root", str(root), "--out", str(tmp_path)]) == 0
