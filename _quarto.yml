@@ -6,7 +6,7 @@ format:
   html:
     theme: cosmo
     toc: true
-    code-overflow: scroll
+    code-overflow: wrap
     html-math-method: mathml
     grid:
       body-width: 950px

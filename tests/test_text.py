@@ -19,7 +19,7 @@ def pipeline():
     try:
         return transformers.pipeline("text-classification", NAME, device="cpu")
     except OSError as error:
-        pytest.skip(f"needs {NAME} from huggingface.co: {error}")
+        pytest.skip(f"needs {NAME} from Hugging Face: {error}")
 
 
 def on_strings(pipeline, parts):
@@ -247,7 +247,7 @@ def test_a_real_language_model():
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     except OSError as error:
-        pytest.skip(f"needs distilbert/distilgpt2 from huggingface.co: {error}")
+        pytest.skip(f"needs distilbert/distilgpt2 from Hugging Face: {error}")
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     order = explain_text(model, [" in Los", " in San"])
     with torch.no_grad():
