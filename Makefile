@@ -20,7 +20,7 @@ bench: .venv/installed
 # Hours of work, which goes on where it stopped. ARGS takes, for example, --minutes 30 or --only synthetic.
 figures: .venv/installed-dev
 	$(BIN)/winordx reproduce --profile $(PROFILE) $(ARGS)
-	WINORDX_PROFILE=$(PROFILE) $(BIN)/nbdev-test nbs/16_figures --save
+	WINORDX_PROFILE=$(PROFILE) $(BIN)/nbdev-test nbs/20_figures --save
 	$(BIN)/nbdev-clean
 
 # Both take PROFILE=quick, which rehearses them on the CPU.
@@ -33,7 +33,7 @@ gpu:
 # The figure notebooks, from the tables that `make gpu` brought back. Where one is lacking they show the CPU's.
 redraw: .venv/installed-dev
 	tar -xzf $(GPU_OUT)/archives/tables.tar.gz -C nbs results/$(PROFILE)
-	WINORDX_PROFILE=$(filter-out paper,$(PROFILE)) $(BIN)/nbdev-test nbs/16_figures --n-workers 0 --save
+	WINORDX_PROFILE=$(filter-out paper,$(PROFILE)) $(BIN)/nbdev-test nbs/20_figures --n-workers 0 --save
 	$(BIN)/nbdev-clean
 
 docs: .venv/installed-dev

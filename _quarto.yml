@@ -33,26 +33,26 @@ website:
       - section: Data sets
         contents: 05_datasets/*.ipynb
       - section: Models
-        contents: 06_models/*.ipynb
+        contents: 07_models/*.ipynb
       - section: Engines
-        contents: 07_engines/*.ipynb
+        contents: 08_engines/*.ipynb
       - section: WinIT
-        contents: 08_winit/*.ipynb
+        contents: 09_winit/*.ipynb
       - section: OrdShap
-        contents: 09_ordshap/*.ipynb
+        contents: 13_ordshap/*.ipynb
       - section: Contributions
-        contents: 10_contributions/*.ipynb
+        contents: 12_contributions/*.ipynb
       - section: Baselines
-        contents: 11_baselines/*.ipynb
+        contents: 15_baselines/*.ipynb
       - section: Evaluation
-        contents: 12_evaluation/*.ipynb
+        contents: 16_evaluation/*.ipynb
       - section: The report
-        contents: 13_report/*.ipynb
+        contents: 17_report/*.ipynb
       - section: Experiments
-        contents: 14_paper/*.ipynb
+        contents: 18_paper/*.ipynb
       - section: Commands
-        contents: 15_cli/*.ipynb
+        contents: 19_cli/*.ipynb
       - section: Figures
-        contents: 16_figures/*.ipynb
+        contents: 20_figures/*.ipynb
       - glossary.ipynb
       - api.ipynb

@@ -45,7 +45,7 @@ def make(checkout, *words):
 
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("winordx", "tools", "tests", "nbs/16_figures", "nbs/results/cpu"):
+    for folder in ("winordx", "tools", "tests", "nbs/20_figures", "nbs/results/cpu"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for name in ("Makefile", "settings.ini", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
@@ -74,7 +74,7 @@ def test_a_rehearsal_of_make_gpu_and_make_redraw(real_data, checkout):
         quick, stored = (read_table(checkout / f"nbs/results/{profile}/{name}.csv") for profile in ("quick", "cpu"))
         assert len(quick) and set(quick) <= set(stored), name
         assert {"profile", "device", "seed", "sizes", "seconds", "hardware"} <= quick.attrs.keys() & stored.attrs.keys()
-    assert "quick profile, on" in (checkout / "nbs/16_figures/00_winit_synthetic.ipynb").read_text(encoding="utf-8")
+    assert "quick profile, on" in (checkout / "nbs/20_figures/00_winit_synthetic.ipynb").read_text(encoding="utf-8")
     assert not (checkout / ".venv").exists()
 
 
