@@ -12,22 +12,16 @@ from typing import Any
 import numpy as np
 
 from .base import Baseline, Scores
-from winordx.baselines.differentiating import (
-    LastOutput,
-    continuous_features,
-    differentiating,
-    explained_outputs,
-    gradient_rows,
-)
+from .differentiating import LastOutput, continuous_features, differentiating, explained_outputs
 from ..calling.binding import bind
 from ..calling.bound import BoundModel
+from ..calling.gradients import gradient_rows
 from ..calling.targets import Target, check_target
 from ..core.categories import Categories
 from ..core.checks import Progress, progress_bar
 from ..core.inputs import Inputs
-from ..core.preprocessing import carry_forward
+from ..core.preprocessing import carry_forward, training_reference
 from ..core.series import Array, Split, equal_lengths, to_numpy
-from ..ordshap.references import training_reference
 from ..results.explanation import Explanation
 
 # %% ../../nbs/15_baselines/08_controls.ipynb #23ede539

@@ -15,14 +15,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .base import Baseline, Scores
-from winordx.baselines.differentiating import (
-    LastOutput,
-    continuous_features,
-    differentiating,
-    explained_outputs,
-    gradient_rows,
-)
+from .differentiating import LastOutput, continuous_features, differentiating, explained_outputs
 from ..calling.bound import BoundModel
+from ..calling.gradients import gradient_rows
 from ..calling.targets import Target, check_target
 from ..core.checks import Progress, progress_bar, whole_number
 from ..core.inputs import Inputs

@@ -16,8 +16,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .differentiating import LastOutput, gradient_rows, probability
+from .differentiating import LastOutput, probability
 from .gradients import GradientMethod
+from ..calling.gradients import gradient_rows
 from ..calling.targets import Target, check_target
 from ..core.checks import ceil_div, whole_number
 from ..core.series import Array

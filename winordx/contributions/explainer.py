@@ -26,19 +26,13 @@ from ..core.categories import Categories
 from ..core.checks import Progress, one_of, whole_number
 from ..core.groups import Groups, check_groups
 from ..core.inputs import Inputs
-from ..core.preprocessing import moments
+from ..core.preprocessing import moments, training_reference
 from ..core.series import Array, Series, Split
 from ..core.storage import FilePath
 from ..explainer.base import Explainer
 from ..explainer.work import Plan
 from ..ordshap.players import group_columns
-from winordx.ordshap.references import (
-    check_baseline,
-    reference_for,
-    takes_tokens,
-    training_reference,
-    with_feature_axis,
-)
+from ..ordshap.references import check_baseline, reference_for, takes_tokens, with_feature_axis
 from ..ordshap.texts import prepare_texts
 
 # %% ../../nbs/12_contributions/14_explainer.ipynb #0bc42d6f

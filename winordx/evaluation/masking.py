@@ -17,9 +17,9 @@ from numpy.typing import ArrayLike
 from ..core.categories import Categories, learn_categories
 from ..core.checks import one_of, positive, whole_number
 from ..core.inputs import Inputs
+from ..core.preprocessing import training_reference
 from ..core.series import Array, Series, Split, as_fitted, as_split, default_names
 from .ranking import NEVER, Scored, cell_scores, ranks, shares
-from ..ordshap.references import training_reference
 
 # %% ../../nbs/16_evaluation/01_masking.ipynb #a012974e
 def within_one_sd(

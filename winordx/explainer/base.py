@@ -135,7 +135,11 @@ class Explainer(Fittable, ABC, Generic[R]):
         if codes:
             plan = replace(plan, learned=[plan.learned, list(codes.items())], learned_in_format_1=None)
         work = Work(partial(self._explain_and_name, **options), self.predictor, inputs, plan)
-        return run_work(work, n_jobs, out, progress, lambda model: warn_of_undeclared_codes(model, inputs, codes))
+        return run_work(work, n_jobs, out, progress, partial(self._check, inputs=inputs, **options))
+
+    def _check(self, model: BoundModel, inputs: Inputs, **options: Any) -> None:
+        "Find the faults that show only once the model is known. It sees all series, before any is explained."
+        warn_of_undeclared_codes(model, inputs, self.categories_.codes)
 
     def _explain_and_name(self, model: BoundModel, inputs: Inputs, progress: Progress, **options: Any) -> R:
         "`_explain`, with what is known of the categories added to `meta`."

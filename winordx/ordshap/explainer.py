@@ -20,19 +20,14 @@ from ..calling.targets import Target, check_target
 from ..core.checks import Progress, whole_number
 from ..core.groups import Groups, check_groups
 from ..core.inputs import Inputs
+from ..core.preprocessing import training_reference
 from ..core.series import Array, Series, Split
 from ..core.storage import FilePath
 from ..explainer.base import Explainer
 from ..explainer.work import Plan
 from .explaining import SeriesGames, planned_rows, solve_series, solver_meta, target_meta
 from .players import Players, check_times, group_columns, player_labels, share_out
-from winordx.ordshap.references import (
-    check_baseline,
-    reference_for,
-    takes_tokens,
-    training_reference,
-    with_feature_axis,
-)
+from .references import check_baseline, reference_for, takes_tokens, with_feature_axis
 from .removal import leaves_trace
 from .result import OrderExplanation, gather
 from .solving import Solver, default_budget
