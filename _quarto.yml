@@ -38,6 +38,8 @@ website:
         contents: 08_engines/*.ipynb
       - section: WinIT
         contents: 09_winit/*.ipynb
+      - section: Games
+        contents: 10_games/*.ipynb
       - section: OrdShap
         contents: 13_ordshap/*.ipynb
       - section: Contributions
