@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from winordx.engines import routes, sizing
+from winordx.engines import routes, sweep
 
 # Python needs a value, or the shape of the result depends on one.
 WAITING_OPERATIONS = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "equal", "allclose")
@@ -58,7 +58,7 @@ def as_a_device(monkeypatch, rows=10_000, largest=10**9):
     """Plan as for a device, in pieces of `rows` rollouts. The twin, which stays on the CPU, is left out."""
     waits = Counter()
     with monkeypatch.context() as patch:
-        patch.setattr(sizing, "ON_CPU", sizing.Budget(2**22, rows, series=64, may_wait=False))
+        patch.setattr(sweep, "ON_CPU", sweep.Capacity(2**22, rows, series=64, may_wait=False))
         patch.setattr(routes, "double_twin", lambda model, sample: None)
         with Transfers(waits), Operations(waits, largest) as operations:
             yield operations

@@ -1,4 +1,4 @@
-"""Calls whose released scores are corrected. Run with release 0.1.0, this file records their folders."""
+"""Calls whose released scores are corrected. Run with release 0.1.0 or 0.2.0, this file records their folders."""
 
 from contextlib import suppress
 
@@ -7,8 +7,10 @@ import torch
 from pins import RELEASED, saved, series
 
 import winordx as wx
+from winordx.core.storage import FORMAT
 
 FOLDERS = RELEASED.with_name("formats") / "1-corrected"
+FOLDERS_OF_0_2 = FOLDERS.with_name("2-corrected")
 X = series(4, 8)
 
 
@@ -38,13 +40,19 @@ def explain(name, out, scale=1.0, train_seed=1):
         return wx.OrdShap(function(scale), baseline=0.0, budget=100).attribute(X, lengths=[2, 8, 8, 2], out=out)
     if name == "dynamask":
         return wx.baselines.Dynamask(function(scale), areas=[0.2], steps=5).attribute(X, out=out)
+    if name == "contributions":
+        return wx.Contributions(function(scale)).fit(series(16, 8, seed=train_seed)).attribute(X, out=out)
     if name == "deeplift":
         model = wx.Predictor(torch.nn.Sequential(network(scale), torch.nn.Softmax(-1)), output="probs")
         return wx.baselines.DeepLift(model).attribute(X, out=out)
     return fitted_winit(scale, train_seed).attribute(with_a_constant(X), out=out)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and FORMAT == 2:
+    explain("contributions", FOLDERS_OF_0_2 / "contributions")
+    for unfinished in ("shard-000002.wx", "shard-000003.wx", ".lock"):
+        (FOLDERS_OF_0_2 / "contributions" / unfinished).unlink(missing_ok=True)
+if __name__ == "__main__" and FORMAT == 1:
     for name in ("ordshap", "dynamask", "deeplift", "winit"):
         with suppress(ValueError):  # the release writes OrdShap's shards of mixed estimators, and fails to join them
             explain(name, FOLDERS / name)

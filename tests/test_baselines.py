@@ -14,9 +14,9 @@ from torch import nn
 from zoo import MODELS, D, H, Net, distribution, last_logits, logits, series
 
 import winordx as wx
-from winordx.baselines.timing import free_cells
+from winordx.baselines.gradients import free_cells
 from winordx.core.series import as_split, series_rng
-from winordx.engines.replacements import step_noise
+from winordx.engines.removal import step_noise
 
 NAMES = ["gru", "lstm, 4 classes", "convnet", "attention pooling"]
 METHODS = wx.baselines.__all__
@@ -419,7 +419,7 @@ def test_a_score_does_not_depend_on_neighbours_or_padding(method):
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_scores_are_the_same_in_any_units(method, seed, monkeypatch):
-    for module in ("baselines.dynamask", "engines.replacements"):  # draws depend on a series' bytes: hold them still
+    for module in ("baselines.dynamask", "engines.removal"):  # draws depend on a series' bytes: hold them still
         monkeypatch.setattr(f"winordx.{module}.series_rng", lambda seed, steps: np.random.default_rng(seed))
     model = MODELS["gru"][1]().eval()
     units = np.random.default_rng(seed).permutation(np.array([1e-12, 1, 1e12], np.float32))

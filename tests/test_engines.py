@@ -11,7 +11,7 @@ from torch import nn
 from zoo import MODELS, ROUTE_OF, D, H, Net, Table, gru, left_conv, logits, oracle, plain, series
 
 import winordx as wx
-from winordx.engines import sizing
+from winordx.engines import sweep
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -75,7 +75,7 @@ def test_a_branch_that_only_one_late_series_reaches(name):
     x[140, 5, 0] = 7
     exp = winit.attribute(x)
     assert exp.meta["engine"] == engine
-    assert "one of the series" in exp.meta["refused"]["resume"]
+    assert "one of the series" in exp.meta["skipped"]["resume"]
     predict = (lambda x: torch.cat([1 - model(x)[:, -1], model(x)[:, -1]], -1)) if probs else None
     assert_allclose(exp.by_lag, oracle(model, x, generator, predict), atol=1e-5, rtol=0)
 
@@ -84,7 +84,7 @@ def test_a_branch_that_only_replacements_reach():
     model, x, generator = Net(RARE["latched"][1], rnn=gru()), series(8, 12), Table(12, 1, 3)
     generator.table[:, :, :, 0, 0] = 7
     exp = wx.WinIT(logits(model), window=3, generator=generator).attribute(x)
-    assert "replaced values" in exp.meta["refused"]["resume"]
+    assert "replaced values" in exp.meta["skipped"]["resume"]
     assert_allclose(exp.by_lag, oracle(model, x, generator), atol=1e-5, rtol=0)
 
 
@@ -94,7 +94,7 @@ def test_random_shapes_lengths_and_chunk_sizes(seed, monkeypatch):
     count, steps, window, samples = (int(rng.integers(1, high)) for high in (5, 12, 14, 4))
     rows = int(rng.choice([1, 5, 64]))
     numbers = int(rng.choice([100, 2000, 2**22]))
-    monkeypatch.setattr(sizing, "ON_CPU", sizing.Budget(numbers, rows, series=3, may_wait=True))
+    monkeypatch.setattr(sweep, "ON_CPU", sweep.Capacity(numbers, rows, series=3, may_wait=True))
     names = ["gru", "packed", "convnet", "attention pooling", "last step only", "state from the first step"]
     name = [*names, "masked transformer", "a loop whose state fades"][seed % 8]
     model = MODELS[name][1]()

@@ -35,7 +35,7 @@ def test_an_episodes_change_is_that_of_removing_it(at):
     exp = winit.attribute(x, lengths=[20, 12, 20], at=at)
     episodes = winit.episodes(exp)
     assert {episode.series for episode in episodes} == {0, 1, 2}
-    assert len(episodes.to_frame()) == len(episodes)
+    assert episodes.to_frame()["change"].tolist() == [episode.change for episode in episodes]
 
     for episode in episodes:
         both = np.repeat(x[[episode.series], : exp.lengths[episode.series]], 2, 0)
@@ -96,7 +96,8 @@ def test_a_group_is_removed_as_a_whole():
     (episode,) = episodes = winit.episodes(exp)
     assert (episode.feature, episode.start, episode.end, episode.change) == ("ward", 10, 19, 1)
     assert episode.sentence.startswith("C stayed at 1 (up from 0)") and "the rest of 'ward'" in episode.sentence
-    assert any(ax.patches for ax in exp.plot(0, episodes=episodes).axes)
+    without, shaded = (sum(len(ax.patches) for ax in exp.plot(0, episodes=given).axes) for given in ((), episodes))
+    assert shaded > without
 
     sensors = 0.01 * series(1, 20, 2)
     sensors[0, 10] = 5
@@ -227,8 +228,7 @@ def test_every_number_and_verb_is_true_of_the_data(generator, at):
 
 
 @pytest.mark.parametrize("at", [None, -1])
-@pytest.mark.parametrize("scale", [1e-12, 1e12])
-def test_other_units_change_nothing_but_the_numbers(scale, at):
+def test_other_units_change_nothing_but_the_numbers(at):
     data = charted(seed=1)
     network = MODELS["gru"][1]().eval()
 
@@ -240,7 +240,10 @@ def test_other_units_change_nothing_but_the_numbers(scale, at):
         sentences = [(e.series, e.start, e.end, e.delay, re.sub(NUMBER, "#", e.sentence)) for e in winit.episodes(exp)]
         return exp.meta["window"], exp.top(5)[["time", "feature"]].to_numpy().tolist(), sentences
 
-    assert wording([scale, 1 / scale, 1], scale) == wording([1, 1, 1], 1)
+    expected = wording([1, 1, 1], 1)
+    assert len(expected[2]) >= 6
+    for scale in (1e-12, 1e12):
+        assert wording([scale, 1 / scale, 1], scale) == expected
 
 
 def test_a_series_has_the_same_episodes_whatever_its_neighbours():

@@ -7,6 +7,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -15,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 import winordx as wx
-from winordx.core import limits
+from winordx.core.checks import free_memory
 from winordx.core.storage import read, write
 
 X = np.random.default_rng(9).normal(size=(400, 6, 2))
@@ -79,6 +80,22 @@ def test_other_weights_are_refused_and_equal_ones_are_not(first, second, options
         explain(second(), X[:16], tmp_path, **options)
     (tmp_path / "shard-000003.wx").unlink()
     assert_allclose(explain(first(), X[:16], tmp_path, **options).values, expected.values)
+
+
+GAINS = np.ones(2)
+
+
+def amplified(x):
+    return x @ GAINS
+
+
+def test_a_function_is_known_by_its_globals_which_a_hash_of_its_pickle_misses(tmp_path, monkeypatch):
+    explain(amplified, X[:8], tmp_path)
+    before = joblib.hash(amplified)
+    monkeypatch.setitem(globals(), "GAINS", GAINS + 1e-9)
+    assert joblib.hash(amplified) == before
+    with pytest.raises(ValueError, match="differs in the model's weights"):
+        explain(amplified, X[:8], tmp_path)
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
@@ -231,7 +248,7 @@ def test_free_memory_is_what_the_control_group_has_left(files, free, tmp_path):
     for name, text in files.items():
         Path(tmp_path, name).parent.mkdir(parents=True, exist_ok=True)
         Path(tmp_path, name).write_text(text)
-    assert limits.free_memory(tmp_path) == free
+    assert free_memory(tmp_path) == free
 
 
 CAPPED_RUN = """

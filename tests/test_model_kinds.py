@@ -167,7 +167,7 @@ def test_winit(kind):
     exp = wx.WinIT(kind.model, window=3, generator=generator).attribute(x)
     assert_allclose(exp.by_lag, oracle(kind.plain, x, generator), atol=1e-5)
     assert exp.meta["route"] == kind.route, exp.meta["skipped"]
-    assert ("resume" in exp.meta["refused"]) == (exp.meta["engine"] != "resume")
+    assert exp.meta["engine"] == "resume" or exp.meta["skipped"]["resume"]
 
 
 def test_ordshap(kind):

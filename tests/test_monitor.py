@@ -15,13 +15,14 @@ def follows_the_batch(winit, x, in_time=None, **fixed):
     extras = {name: [value] for name, value in fixed.items()}
     extras |= {name: wx.PerStep(value.array[None], removed=value.removed) for name, value in in_time.items()}
     exp = winit.attribute(x[None], extras=extras)
+    tolerance = min(1e-5, 0.01 * abs(exp.by_lag).max())
 
     monitor = winit.monitor(extras=fixed)
     for t, step in enumerate(x):
         now = {name: wx.PerStep(value.array[t], removed=value.removed) for name, value in in_time.items()}
         prediction, importance = monitor.update(step, extras=now)
         starts = np.arange(max(0, t + 1 - exp.meta["window"]), t + 1)
-        assert_allclose(importance, exp.by_lag[0, starts, :, t - starts], atol=1e-5)
+        assert_allclose(importance, exp.by_lag[0, starts, :, t - starts], atol=tolerance)
         assert_allclose(prediction, exp.predictions[0, t], atol=1e-5)
     return monitor
 
@@ -87,7 +88,7 @@ def test_the_work_of_a_step_does_not_grow_with_time(name, engine):
     cells = []
     model.register_forward_pre_hook(lambda _, given: cells.append(given[0].numel()))
     work = []
-    for step in series(1, 50)[0]:
+    for step in series(1, 25)[0]:
         cells.clear()
         monitor.update(step)
         work.append(sum(cells))

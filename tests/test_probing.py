@@ -229,7 +229,7 @@ def test_autocast_inside_the_model_draws_a_warning():
 
 PRECISION_CHECK = """
 import os, torch, winordx as wx
-from winordx.calling.precision import plain_torch
+from winordx.calling.borrowing import plain_torch
 
 backends = torch.backends
 settings = [backends, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]

@@ -49,8 +49,9 @@ def test_an_explainer_gives_its_released_numbers(name, monkeypatch):
 
     meta = json.loads(json.dumps(dict(result.meta)))
     for key, expected in PINNED["meta"][name].items():
-        if key == "refused":
-            assert meta[key].keys() == expected.keys()
+        if key == "refused":  # `skipped` holds these reasons, by route
+            assert key not in meta
+            assert expected.keys() <= meta["skipped"].keys()
         elif key in ("version", "probe_calls"):
             assert key in meta
         else:

@@ -1,4 +1,4 @@
-"""`make gpu` runs every experiment at the quick size, and a run that is killed gives the same tables."""
+"""The experiments run at the quick size, also through `make gpu`, and a run that is killed gives the same tables."""
 
 import os
 import re
@@ -8,16 +8,16 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from winordx.cli import main
-from winordx.paper.experiments import Sized
+from winordx.paper.experiments import PROFILES, PerFold, Run, Sized, read_table, write_table
 from winordx.paper.registry import EXPERIMENTS
 from winordx.paper.reproduce import result
-from winordx.paper.results import read_table, write_table
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,6 +52,7 @@ def checkout(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("default::UserWarning")
 def test_a_rehearsal_of_make_gpu_and_make_redraw(real_data, checkout):
     for name in ("physionet2012", "sentiment", "mimic3-demo"):
@@ -76,6 +77,47 @@ def test_a_rehearsal_of_make_gpu_and_make_redraw(real_data, checkout):
         assert {"profile", "device", "seed", "sizes", "seconds", "hardware"} <= quick.attrs.keys() & stored.attrs.keys()
     assert "quick profile, on" in (checkout / "nbs/20_figures/00_winit_synthetic.ipynb").read_text(encoding="utf-8")
     assert not (checkout / ".venv").exists()
+
+
+@pytest.fixture(scope="module")
+def quick_run(tmp_path_factory):
+    return Run(PROFILES["quick"], tmp_path_factory.mktemp("stages"))
+
+
+@pytest.mark.filterwarnings("ignore:.*may be too short")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "synthetic_windows",
+        "icu_masked_by_hour",
+        "generator_losses",
+        "icu_variants",
+        "icu_controls",
+        "replacements",
+        "sharper",
+        "auto_window",
+        "window_time",
+        "planted_episodes",
+        "fading_episodes",
+        "cohort_speed",
+        "captum_speed",
+    ],
+)
+def test_a_piece_on_synthetic_data_has_the_columns_of_the_stored_table(name, quick_run):
+    experiment = EXPERIMENTS[name]
+    if isinstance(experiment, PerFold):
+        experiment = replace(experiment, data=["state"])
+    rows = experiment.pieces(quick_run)[0]()
+    assert len(rows) and set(rows) == set(read_table(ROOT / f"nbs/results/cpu/{name}.csv"))
+
+
+def test_the_benchmark_prints_and_stores_a_table(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("winordx.paper.reproduce.TITLES", {"causal_speed": "Two models"})
+    assert main(["bench", "--quick", "--profile", "quick", "--out", str(tmp_path)]) == 0
+    assert "Two models (2 series)" in capsys.readouterr().out
+    table = read_table(tmp_path / "quick/causal_speed.csv")
+    assert table.attrs["sizes"] == {"series": 2, "steps": 12, "repeats": 1, "quick": True}
+    assert table["engine"].tolist() == ["causal", "causal"]
 
 
 def test_a_step_of_make_gpu_ends_with_its_time_and_is_tried_again(tmp_path):
@@ -126,17 +168,24 @@ def test_missing_data_stops_only_its_own_experiment(tmp_path, monkeypatch, capsy
     assert [path.name for path in tmp_path.glob("results/quick/*")] == ["sensitivity.csv"]
 
 
-def test_being_killed_changes_nothing(tmp_path):
-    only = ["--only", "synthetic,synthetic_windows"]
+@pytest.mark.parametrize(
+    ("names", "jobs", "kills"),  # the run is killed when it has so many stages
+    [
+        (["synthetic_saliency"], "1", [5]),
+        pytest.param(["synthetic", "synthetic_windows"], "2", [3, 30], marks=pytest.mark.long),
+    ],
+)
+def test_being_killed_changes_nothing(names, jobs, kills, tmp_path):
+    only = ["--only", ",".join(names)]
     assert main(arguments(tmp_path / "calm", *only, "--jobs", "1")) == 0
-    command = [Path(sys.executable).with_name("winordx"), *arguments(tmp_path / "rough", *only, "--jobs", "2")]
-    for stages in (3, 30):
+    command = [Path(sys.executable).with_name("winordx"), *arguments(tmp_path / "rough", *only, "--jobs", jobs)]
+    for stages in kills:
         process = subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL)
         while len(list(tmp_path.glob("rough/cache/quick/*.wx"))) < stages and process.poll() is None:
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
     assert main(arguments(tmp_path / "rough", *only, "--jobs", "1")) == 0
-    for name in ("synthetic", "synthetic_windows"):
+    for name in names:
         calm, rough = (read_table(tmp_path / run / f"results/quick/{name}.csv") for run in ("calm", "rough"))
         pd.testing.assert_frame_equal(rough, calm, check_exact=True)

@@ -12,8 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import winordx as wx
 from winordx.core.series import Array, as_split
-from winordx.results.joining import join
-from winordx.results.result import Result, by_series, series_arrays
+from winordx.results.result import Result, by_series, join, series_arrays
 
 WEIGHTS = np.array([2.0, -1.0, 0.0])
 LINEAR = wx.Predictor(lambda x: (x @ WEIGHTS).cumsum(1), output="values", inputs="numpy")

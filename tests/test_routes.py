@@ -33,7 +33,7 @@ from zoo import (
 import winordx as wx
 from winordx.calling.binding import bind
 from winordx.core.inputs import as_inputs
-from winordx.engines import kernels, routes, sweep
+from winordx.engines import cells, routes, sweep
 from winordx.engines.engine import Rollouts
 
 needs_a_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -59,7 +59,7 @@ def test_every_faster_route_gives_its_reason():
     assert [*meta["skipped"], meta["route"]] == [route.route for route in routes.ROUTES]
     assert all(meta["skipped"].values())
     assert meta["skipped"]["resume-c"] == "it needs compile=True"
-    assert meta["refused"]["resume"] == meta["skipped"]["resume"]
+    assert "differs from plain calls" in meta["skipped"]["resume"]
 
 
 @needs_a_compiler
@@ -72,13 +72,13 @@ def test_the_c_kernel_takes_every_plain_gru_and_lstm(name):
 @needs_a_compiler
 @pytest.mark.parametrize(("rows_from", "reason"), [(0, "does not reproduce"), (22, "differs from plain calls")])
 def test_a_faint_fault_of_a_float32_kernel_is_not_excused_by_the_float64_twin(rows_from, reason, monkeypatch):
-    true_step = kernels.CompiledCell.step
+    true_step = cells.CompiledCell.step
 
     def faulty_step(cell, x):
         output, state = true_step(cell, x)
         return output + 1e-3 * (len(x) >= rows_from), state
 
-    monkeypatch.setattr(kernels.CompiledCell, "step", faulty_step)
+    monkeypatch.setattr(cells.CompiledCell, "step", faulty_step)
     meta = explained(MODELS["gru"][1](), compile=True)
     assert meta["route"] == "resume-tuned"
     assert reason in meta["skipped"]["resume-c"]
@@ -321,7 +321,7 @@ def test_steps_at_which_the_replacement_is_the_real_value_are_not_computed(name,
     monkeypatch.setattr(routes.Verified, "run", counting_run)
     skipping = winit.attribute(x, at=at)
     with_skipping = sum(steps_run)
-    monkeypatch.setattr("winordx.engines.pieces.is_worth_skipping", lambda *args: False)
+    monkeypatch.setattr(sweep, "is_worth_skipping", lambda *args: False)
     in_full = winit.attribute(x, at=at)
     assert with_skipping < 0.8 * (sum(steps_run) - with_skipping)
     assert skipping.meta["route"] == ROUTE_OF[name]
@@ -437,12 +437,14 @@ def test_the_watch_on_a_device_sees_waits_and_float64(monkeypatch):
     assert device.waits.total() == 5
 
 
-def test_the_float64_twin_is_on_the_cpu_and_a_wrapped_model_stays_as_it_was():
+def test_the_float64_twin_gives_the_models_outputs_and_a_wrapped_model_stays_as_it_was():
     network = MODELS["gru"][1]()
     inputs = as_inputs(series())
     with bind(logits(lambda x: network(x)), inputs) as model:
         twin = routes.double_twin(model, model.batch(inputs))
-        assert (twin.device.type, twin(model.batch(inputs)).dtype) == ("cpu", torch.float64)
+        in_double = twin(model.batch(inputs))
+        assert in_double.dtype == torch.float64
+        assert_allclose(in_double, model(model.batch(inputs)), atol=1e-6)
     assert all(weight.dtype == torch.float32 for weight in network.parameters())
 
 
@@ -487,7 +489,7 @@ class Bar:
 
 
 def test_the_bar_of_a_job_on_prefix_moves_from_the_first_calls_and_in_step_with_the_work(monkeypatch):
-    monkeypatch.setattr("winordx.engines.sizing.ON_CPU", sweep.Budget(2**22, rows=100, series=64, may_wait=True))
+    monkeypatch.setattr(sweep, "ON_CPU", sweep.Capacity(2**22, rows=100, series=64, may_wait=True))
     network = Net(lambda m, x: m.head(m.project(x).mean(1)), project=nn.Linear(D, H))
     inputs = as_inputs(series(1, 200))
     with bind(logits(network), inputs) as model:
@@ -524,5 +526,6 @@ def test_a_model_that_cannot_be_stepped_falls_to_a_plain_route():
             engine.prepare(batch, inputs.data.lengths)
             engine.run(Rollouts(np.array([0]), np.array([3]), np.array([2]), batch.x[:1, None, 3:5]))
 
-        meta = routes.with_best_engine(work, model, inputs)
+        search = routes.Search(model, inputs)
+        meta = search.report(search.run(work))
     assert "the model fails: IndexError" in meta["skipped"]["streamed-conv"]

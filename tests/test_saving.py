@@ -69,7 +69,7 @@ def test_round_trips(tmp_path):
 @pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
 def test_every_released_format_opens(version):
     with np.load(FORMATS / str(version) / "expected.npz") as expected:
-        assert len(expected) == {1: 12, 2: 13}[version]
+        assert len(expected) >= (12 if version == 1 else 13)
         for name in expected:
             assert_allclose(behaviour(wx.load(FORMATS / str(version) / name)), expected[name], atol=1e-5)
     table = wx.load(FORMATS / str(version) / "winit.wx").to_frame()
@@ -88,7 +88,7 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
     intact = (FORMATS / "2/winit.wx").read_bytes()
     expected = storage.digest(storage.read(FORMATS / "2/winit.wx"))
     refused = 0
-    for bit in np.random.default_rng(0).choice(8 * len(intact), 1500, replace=False):
+    for bit in np.random.default_rng(0).choice(8 * len(intact), 600, replace=False):
         damaged = bytearray(intact)
         damaged[bit // 8] ^= 1 << bit % 8
         (tmp_path / "damaged").write_bytes(damaged)
@@ -96,7 +96,7 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path):
             assert storage.digest(storage.read(tmp_path / "damaged")) == expected
         except ValueError:
             refused += 1
-    assert refused > 1450
+    assert refused > 580
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

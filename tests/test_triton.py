@@ -19,7 +19,7 @@ from zoo import series
 
 import winordx as wx
 from winordx.engines.cells import Cell, state_sizes
-from winordx.engines.triton_step import TritonCell
+from winordx.engines.recurrent import TritonCell
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton, which is for Linux")
 

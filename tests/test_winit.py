@@ -52,7 +52,8 @@ def test_distances_for_every_form_of_output(distance, classes, target, form):
     given = logits(model) if form == "logits" else model  # the other two are recognised without a warning
     exp = wx.WinIT(given, window=3, generator=generator, samples=3, distance=distance, target=target).attribute(x)
     assert (exp.meta["output"], exp.meta["engine"]) == (form, "resume")
-    assert_allclose(exp.by_lag, oracle(model, x, generator, predict, measure=MEASURES[distance]), atol=1e-5, rtol=0)
+    expected = oracle(model, x, generator, predict, measure=MEASURES[distance])
+    assert_allclose(exp.by_lag, expected, atol=min(1e-5, 0.01 * abs(expected).max()), rtol=0)
 
 
 @pytest.mark.parametrize("output, target", [("values", None), ("values", 1), ("multilabel", None), ("multilabel", 2)])
@@ -249,6 +250,7 @@ def test_tables_rank_by_value_and_leave_out_padding(model):
     ).train
     exp = wx.WinIT(model, generator="marginal").fit(data).attribute(data)
     frame = exp.to_frame()
+    assert data.lengths.min() < data.lengths.max()
     assert len(frame) == data.lengths.sum() * D and (frame["score"] < 0).any()
     expected = frame.sort_values(["series", "score"], ascending=[True, False]).groupby("series").head(7)
     assert exp.top(7).equals(expected.reset_index(drop=True))
@@ -347,7 +349,8 @@ def test_a_fixed_batch_size_changes_nothing(model):
     winit, plain_winit = (wx.WinIT(given, window=3, generator="carry") for given in (fixed, model))
     exp, expected = winit.attribute(series()), plain_winit.attribute(series())
     assert_same_scores(exp, expected)
-    assert str(winit.episodes(exp)) == str(plain_winit.episodes(expected))
+    episodes = winit.episodes(exp)
+    assert episodes and str(episodes) == str(plain_winit.episodes(expected))
     monitor = winit.monitor()
     updates = [monitor.update(step) for step in series()[0, :2]]
     assert_allclose(updates[1].importance[1], expected.by_lag[0, 1, :, 0], atol=1e-6)

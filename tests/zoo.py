@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import winordx as wx
-from winordx.winit.definition import literal_winit
+from winordx.winit.scoring import literal_winit
 
 D, H = 3, 8
 

@@ -103,8 +103,8 @@ def run_step(out: Path, name: str, command: list[str], deadline: float) -> str:
 
 def tables_to_do(out: Path, profile: str) -> list[str]:
     """The experiments that have no table yet, but for the benchmark's and those that download a model."""
-    from winordx.paper.benchmark import TITLES
     from winordx.paper.registry import EXPERIMENTS
+    from winordx.paper.reproduce import TITLES
 
     stored = {path.stem for path in out.glob(f"results/{profile}/*.csv")}
     return [name for name, entry in EXPERIMENTS.items() if name not in {*stored, *TITLES} and not entry.downloads]

@@ -10,7 +10,7 @@ from winordx.ordshap.result import OrderExplanation
 from winordx.calling.predictor import Predictor
 from winordx.core.inputs import PerStep
 from winordx.report.report import explain
-from winordx.explainer.loading import load
+from winordx.explainer.shards import load
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION

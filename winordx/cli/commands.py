@@ -51,7 +51,7 @@ def bench(
     out: str = "",  # also store the tables under this folder, such as nbs/results
 ) -> None:
     "Time WinIT against the literal algorithm and the matrix-product floor."
-    from winordx.paper.benchmark import print_benchmark
+    from winordx.paper.reproduce import print_benchmark
 
     print_benchmark(quick, device, profile, out or None)
 

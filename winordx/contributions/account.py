@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.series import Array, Split
-from ..results.result import moment
+from ..results.plots import moment
 
 # %% ../../nbs/12_contributions/09_account.ipynb #e469f451
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from .planning import Layout
+from ..core.features import carry_forward
 from ..core.inputs import Inputs
-from ..core.preprocessing import carry_forward
 from ..core.series import Array
 
 # %% ../../nbs/12_contributions/06_cells.ipynb #584ab940

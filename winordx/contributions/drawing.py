@@ -15,8 +15,7 @@ from scipy.special import expit
 
 from .account import Account, Line, number
 from ..core.series import Array
-from ..results.plots import BLUE, DIVERGING, GREY, RED, canvas, plain
-from ..results.series_plot import label_times
+from ..results.plots import BLUE, DIVERGING, GREY, RED, canvas, label_times, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,24 +13,20 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..calling.binding import bind
-from ..calling.bound import BoundModel
-from ..calling.codes import warn_of_coded_extras
-from ..calling.targets import Target, check_target
+from ..calling.binding import BoundModel, bind, warn_of_coded_extras
+from ..calling.outputs import Target, check_target
 from .cells import check_scored_extras, extra_references
 from .games import Removal
 from .readout import SCALES, check_versus, scale_name
 from .result import ContributionExplanation
 from .solving import Question, solve
-from ..core.categories import Categories
 from ..core.checks import Progress, one_of, whole_number
-from ..core.groups import Groups, check_groups
+from ..core.features import Categories, Groups, check_groups, moments, training_reference
 from ..core.inputs import Inputs
-from ..core.preprocessing import moments, training_reference
 from ..core.series import Array, Series, Split
 from ..core.storage import FilePath
 from ..explainer.base import Explainer
-from ..explainer.work import Plan
+from ..explainer.shards import Plan
 from ..ordshap.players import group_columns
 from ..ordshap.references import check_baseline, reference_for, takes_tokens, with_feature_axis
 from ..ordshap.texts import prepare_texts

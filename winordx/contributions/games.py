@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calling.bound import BoundModel
+from ..calling.binding import BoundModel
 from .cells import CellMap, Grid, as_grid, differs, held_since, map_cells
 from ..core.inputs import Batch, Inputs
 from ..core.series import Array

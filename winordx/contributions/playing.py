@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calling.bound import BoundModel
+from ..calling.binding import BoundModel
 from .games import SeriesGame
 from .readout import Noise, Readout
 from ..core.inputs import Batch

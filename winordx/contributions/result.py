@@ -18,9 +18,11 @@ from .cells import as_grid
 from .drawing import Forecast, draw_forecast, draw_series, draw_waterfall, draw_words, quantity
 from .sentences import in_a_sentence
 from ..core.checks import position, whole_number
+from ..core.features import feature_index
 from ..core.series import Array
 from ..results.explanation import Explanation
-from ..results.result import by_series, feature_index, moment
+from ..results.plots import moment
+from ..results.result import by_series
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..calling.bound import BoundModel
+from ..calling.binding import BoundModel
 from .games import Removal, Window, series_game, window_for
 from .planning import Layout, Planner, check_budget, choose_plan, default_budget
 from .plans import Plan, standard_errors, without_noise
@@ -23,9 +23,8 @@ from .playing import Match, looks_ahead, play_alone, play_together
 from .readout import Readout, choose_target, noise_of
 from .result import ContributionExplanation
 from .rounds import round_rows
-from ..core.checks import Progress, progress_bar
+from ..core.checks import PLAYERS, Progress, progress_bar, require_memory
 from ..core.inputs import Inputs
-from ..core.limits import PLAYERS, require_memory
 from ..core.series import Array, equal_lengths, series_rng, to_numpy
 
 # %% ../../nbs/12_contributions/13_solving.ipynb #5e684339

@@ -15,8 +15,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..core.checks import positive, whole_number
-from ..core.display import card
-from ..core.series import Array, Series, Split, as_split, numeric, pad_series, to_numpy
+from ..core.series import Array, Series, Split, as_split, card, numeric, pad_series, to_numpy
 
 # %% ../../nbs/05_datasets/00_dataset.ipynb #9f71c025
 def final_labels(data: Split) -> Array:

@@ -9,7 +9,7 @@ __all__ = ['VOCABULARY', 'events', 'physionet2012_events']
 import numpy as np
 
 from ..core.checks import one_of
-from ..core.preprocessing import carry_forward
+from ..core.features import carry_forward
 from ..core.series import Array, Split, pad_series
 from .dataset import Dataset
 from .files import Root

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.checks import one_of, positive, whole_number
-from ..core.preprocessing import carry_forward, standardised
+from ..core.features import carry_forward, standardised
 from ..core.series import Array, Split, check_names
 from .categories import Values, read_labels, read_values
 from .cells import Column, as_names, check_spellings, first_of, is_text, map_cells, refuse, trimmed

@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.checks import Progress, progress_bar, whole_number
-from ..core.preprocessing import carry_forward, standardised
+from ..core.features import carry_forward, standardised
 from ..core.series import Array, Split
 from ..core.storage import digest, read, write
 from .dataset import Dataset, hold_out

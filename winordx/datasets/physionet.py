@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.checks import one_of
-from ..core.preprocessing import carry_forward, standardised
+from ..core.features import carry_forward, standardised
 from ..core.series import Array, Split
 from .dataset import UNKNOWN, Dataset
 from .files import Root, Source

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..core.checks import positive
-from ..core.limits import TABLE_CELLS, require_memory
+from ..core.checks import TABLE_CELLS, positive, require_memory
 from ..core.series import Array
 from .cells import Column
 from .times import Times, zone_name

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..core.limits import require_memory
+from ..core.checks import require_memory
 from .cells import trimmed
 from .csv_files import HEADER_ROWS, Sheet, find_header, header_names, named_columns, read_csv
 

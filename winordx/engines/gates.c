@@ -1,5 +1,5 @@
 /* One step of a GRU or an LSTM, with the product and the gates in one loop.
- * nbs/08_engines/06_kernels.ipynb explains the layout, and compiles this file on first use. */
+ * nbs/08_engines/03_cells.ipynb explains the layout, and compiles this file on first use. */
 
 /* LANES units fill a vector register, and SUMS vectors of sums stay in registers. */
 #if defined(__AVX512F__)

@@ -19,9 +19,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 from torch.overrides import TorchFunctionMode
 
-from ..calling.binding import bind
-from ..calling.bound import BoundModel
-from ..calling.gradients import gradient_rows, with_gradients
+from ..calling.binding import BoundModel, bind, gradient_rows, with_gradients
 from ..calling.predictor import Predictor
 from ..core.checks import ceil_div
 from ..core.inputs import Batch, Inputs, as_inputs

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..core.inputs import Inputs
 from ..core.series import Array, Split, numeric, to_numpy
-from ..results.result import moment
+from ..results.plots import moment
 
 # %% ../../nbs/10_games/02_players.ipynb #4a9b0d85
 X = "the series"  # the name of `x` among them, which no argument of a model can have

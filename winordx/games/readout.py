@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calling.bound import BoundModel
+from ..calling.binding import BoundModel
 from ..calling.outputs import OutputKind
 from ..core.series import Array, numeric
 

@@ -15,9 +15,8 @@ import numpy as np
 from torch import nn
 
 from ..calling.predictor import Predictor, has_embedding
-from ..core.categories import Categories
+from ..core.features import Categories, carry_forward
 from ..core.inputs import Inputs
-from ..core.preprocessing import carry_forward
 from ..core.series import Array, Series, Split, numeric
 from .players import X, arrays_of
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad, softplus
 
-from ..core.series import Array, Split, last_observed, to_tensor
+from ..core.features import last_observed
+from ..core.series import Array, Split, to_tensor
 
 # %% ../../nbs/07_models/02_forecaster.ipynb #378aa52c
 @dataclass(frozen=True)

@@ -21,11 +21,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..calling.predictor import check_device
-from ..core.categories import Categories, learn_categories
 from ..core.checks import Progress, positive, whole_number
+from ..core.features import Categories, last_observed, learn_categories, moments
 from ..core.inputs import Inputs
-from ..core.preprocessing import moments
-from ..core.series import Array, Series, Split, as_split, last_observed, to_numpy
+from ..core.series import Array, Series, Split, as_split, to_numpy
 from ..core.storage import Saveable
 from ..datasets.dataset import hold_out
 from .classifiers import seeded

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ..core.display import NO_MATH, rounded
-from ..core.series import Array
+from ..core.series import NO_MATH, Array, rounded
 from ..results.plots import BLUE, DIVERGING, GREEN, GREY, ORANGE, PINK, RED, SKY, canvas, heat_map, plain
 
 if TYPE_CHECKING:

@@ -14,17 +14,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..calling.bound import BoundModel
+from ..calling.binding import BoundModel
+from ..calling.outputs import Target, check_target
 from ..calling.predictor import Predictor
-from ..calling.targets import Target, check_target
 from ..core.checks import Progress, whole_number
-from ..core.groups import Groups, check_groups
+from ..core.features import Groups, check_groups, training_reference
 from ..core.inputs import Inputs
-from ..core.preprocessing import training_reference
 from ..core.series import Array, Series, Split
 from ..core.storage import FilePath
 from ..explainer.base import Explainer
-from ..explainer.work import Plan
+from ..explainer.shards import Plan
 from .explaining import SeriesGames, planned_rows, solve_series, solver_meta, target_meta
 from .players import Players, check_times, group_columns, player_labels, share_out
 from .references import check_baseline, reference_for, takes_tokens, with_feature_axis
@@ -196,6 +195,5 @@ class OrdShap(_OrdShapBase):
             flat=flat,
             shard_size=16,
             keeps_predictions=False,
-            corrects=_is_corrected,
         )
         return self._run(inputs, plan, n_jobs, out, progress, cutting=cutting, reference=reference)

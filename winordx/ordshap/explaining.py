@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..calling.bound import BoundModel
-from ..calling.targets import Target
+from ..calling.binding import BoundModel
+from ..calling.outputs import Target
 from ..core.checks import Progress, progress_bar
 from ..core.inputs import Inputs
 from ..core.series import Array, equal_lengths, series_rng

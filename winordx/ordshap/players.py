@@ -15,7 +15,7 @@ import numpy as np
 
 from ..core.series import Array, Split, to_numpy
 from .games import Lineup, Rows
-from ..results.result import moment
+from ..results.plots import moment
 
 # %% ../../nbs/13_ordshap/10_players.ipynb #76dff5e5
 @dataclass(frozen=True, eq=False)

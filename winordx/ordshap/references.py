@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from ..calling.predictor import Predictor, has_embedding
-from ..core.categories import Categories
+from ..core.features import Categories
 from ..core.series import Array, Series, Split, numeric
 
 # %% ../../nbs/13_ordshap/11_references.ipynb #631fe3d6

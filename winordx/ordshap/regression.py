@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.checks import ceil_div
-from ..core.limits import require_memory
+from ..core.checks import ceil_div, require_memory
 from ..core.series import Array
 from winordx.ordshap.estimates import (
     Effort,

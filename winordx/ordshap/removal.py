@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calling.bound import BoundModel
+from ..calling.binding import BoundModel
 from ..core.checks import ceil_div
 from ..core.inputs import Batch, Inputs
 from ..core.series import Array

@@ -18,7 +18,8 @@ from ..core.series import Array, Split, pad_series
 from . import drawing
 from .estimates import Estimate
 from .players import Players, group_columns
-from ..results.result import Result, by_series, when
+from ..results.plots import when
+from ..results.result import Result, by_series
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

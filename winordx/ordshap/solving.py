@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.checks import one_of, positive, whole_number
-from ..core.limits import PLAYERS
+from ..core.checks import PLAYERS, one_of, positive, whole_number
 from .estimates import Effort, Estimate, Estimator, without_false_certainty
 from .exact import Enumeration, exact_calls
 from .games import Asking, Game, Lineup, answered_by, start_play

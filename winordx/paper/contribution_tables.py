@@ -25,9 +25,9 @@ from ..core.checks import ceil_div
 from ..core.series import Array
 from ..evaluation.comparing import evaluate
 from ..models.classifiers import GRUClassifier, seeded
+from .bench import memory
+from .experiments import Run, stage
 from .folds import fold_of, sample, trained
-from .memory import memory
-from .stages import Run, stage
 
 # %% ../../nbs/18_paper/10_contribution_tables.ipynb #44d7c053
 @stage

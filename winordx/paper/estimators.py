@@ -24,7 +24,7 @@ from ..ordshap.explainer import OrdShap
 from ..ordshap.games import Game, Rows
 from ..ordshap.solving import solve
 from ..ordshap.walks import shift_calls
-from .memory import memory
+from .bench import memory
 
 # %% ../../nbs/18_paper/04_estimators.ipynb #a178c26b
 def network_game(players: int, seed: int) -> Game:

@@ -6,7 +6,7 @@
 __all__ = ['SYNTHETIC', 'ARCHITECTURES', 'METHODS', 'dataset', 'fold_of', 'sample', 'trained', 'generator', 'winit',
            'winit_result', 'explainer', 'scores']
 
-# %% ../../nbs/18_paper/06_folds.ipynb #607c2b23
+# %% ../../nbs/18_paper/06_folds.ipynb #5239ea2c
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from .. import baselines, datasets, models
-from ..baselines.fit import JointGenerator
+from ..baselines.occlusion import JointGenerator
 from ..core.series import Array, Split
 from ..datasets.dataset import stratified_ranks
 from ..models.classifiers import Classifier
-from .stages import Profile, Run, stage
+from .experiments import Profile, Run, stage
 from ..results.explanation import Explanation
 from ..winit.explainer import WinIT
 

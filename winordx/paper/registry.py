@@ -11,9 +11,6 @@ from winordx.paper import (
     beyond_tables,
     contribution_tables,
     estimators,
-    fair_tables,
-    memory,
-    route_bench,
     tokens,
     whole_series,
     winit_tables,
@@ -34,8 +31,8 @@ _WINIT: dict[str, Experiment] = {
     "generator_losses": PerFold(winit_tables.generator_losses, [*SYNTHETIC, "icu"]),
     "icu_windows": PerFold(winit_tables.windows, _ICU),
     "icu_variants": PerFold(winit_tables.variants, _ICU),
-    "icu_controls": PerFold(fair_tables.controls, _ICU),
-    "icu_removals": PerFold(fair_tables.removals, _ICU),
+    "icu_controls": PerFold(beyond_tables.controls, _ICU),
+    "icu_removals": PerFold(beyond_tables.removals, _ICU),
 }
 
 # %% ../../nbs/18_paper/21_registry.ipynb #671e39ff
@@ -92,9 +89,9 @@ _FURTHER: dict[str, Experiment] = {
 
 # %% ../../nbs/18_paper/21_registry.ipynb #68967000
 _COSTS: dict[str, Experiment] = {
-    "winit_memory": Sized(memory.winit_memory, {"cases": [[4, 20, 3]]}),
-    "cohort_memory": Sized(memory.cohort_memory, {"sizes": [16]}),
-    "mimic_memory": Sized(memory.mimic_memory, {"copies": [1]}),
+    "winit_memory": Sized(bench.winit_memory, {"cases": [[4, 20, 3]]}),
+    "cohort_memory": Sized(bench.cohort_memory, {"sizes": [16]}),
+    "mimic_memory": Sized(bench.mimic_memory, {"copies": [1]}),
     "ordshap_memory": Sized(estimators.ordshap_memory, {"players": 8}),
     "winit_speed": Sized(
         bench.winit_speed, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, {"series": 512, "quick": True}, timed=True
@@ -103,9 +100,9 @@ _COSTS: dict[str, Experiment] = {
         bench.causal_speed, {"series": 2, "steps": 12, "repeats": 1}, {"series": 512, "quick": True}, timed=True
     ),
     "route_speed": Sized(
-        route_bench.route_speed, {"series": 1, "steps": 6, "repeats": 1}, {"series": 512, "quick": True}, timed=True
+        bench.route_speed, {"series": 1, "steps": 6, "repeats": 1}, {"series": 512, "quick": True}, timed=True
     ),
-    "time_split": Sized(route_bench.time_split, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, timed=True),
+    "time_split": Sized(bench.time_split, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, timed=True),
     "cohort_speed": Sized(bench.cohort_speed, {"series": 2, "steps": 12}, {"series": 12_000}, timed=True),
     "winit_scaling": Sized(
         bench.winit_scaling, {"series": 1, "repeats": 1, "factors": [2]}, {"series": 512}, timed=True
@@ -113,7 +110,7 @@ _COSTS: dict[str, Experiment] = {
     "window_time": PerFold(winit_tables.window_time, ["delayed_spike"], timed=True),
     "captum_speed": Sized(bench.captum_speed, {"shapes": [[12, 2]], "series": 2}, timed=True),
     "masking_speed": Sized(bench.masking_speed, {"series": 10}, timed=True),
-    "monitor_cost": Sized(memory.monitor_cost, {"steps": 20}, timed=True),
+    "monitor_cost": Sized(bench.monitor_cost, {"steps": 20}, timed=True),
     "execution_time": Sized(estimators.execution_time, {"sizes": [8], "exact": [3]}, timed=True),
 }
 

@@ -20,8 +20,8 @@ from ..evaluation.comparing import evaluate
 from ..evaluation.masking import mask
 from ..models.risk import predicted_risk, rising_risk
 from .bench import seconds
+from .experiments import Run, stage
 from .folds import METHODS, dataset, generator, sample, scores, trained, winit, winit_result
-from .stages import Run, stage
 from ..results.explanation import Explanation
 from ..winit.scoring import over_lags
 

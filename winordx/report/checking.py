@@ -17,13 +17,12 @@ from ..calling.predictor import Predictor
 from ..contributions.explainer import Contributions
 from ..contributions.result import ContributionExplanation
 from ..contributions.stability import instability
-from ..core.categories import Categories
 from ..core.checks import ceil_div
+from ..core.features import Categories
 from ..core.inputs import Inputs
 from ..core.series import Array, Split, series_rng
-from ..evaluation.judging import Judge, Question
-from ..evaluation.masking import Removal, masked_by
-from ..evaluation.ranking import cell_scores, ranks
+from ..evaluation.comparing import Judge, Question
+from ..evaluation.masking import Removal, cell_scores, masked_by, ranks
 from ..results.explanation import Explanation
 
 # %% ../../nbs/17_report/00_checking.ipynb #e8ccf865

@@ -16,11 +16,12 @@ import pandas as pd
 
 from ..contributions.account import number
 from ..contributions.result import ContributionExplanation
-from ..core.display import NO_MATH, cell_text
+from ..core.series import NO_MATH, cell_text
 from ..ordshap.result import OrderExplanation
 from .checking import FIDELITY_SERIES
 from ..results.explanation import Explanation
-from ..results.result import Result, moment
+from ..results.plots import moment
+from ..results.result import Result
 from ..winit.episodes import Episodes
 
 if TYPE_CHECKING:

@@ -17,12 +17,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..calling.binding import bind, inputs_for
+from ..calling.outputs import Target, check_target
 from ..calling.predictor import Predictor, as_predictor, model_device
-from ..calling.targets import Target, check_target
 from ..contributions.explainer import Contributions
 from ..contributions.result import ContributionExplanation
-from ..core.categories import Categories, learn_categories
 from ..core.checks import Progress, ceil_div, position
+from ..core.features import Categories, learn_categories
 from ..core.inputs import Inputs
 from ..core.series import Array, Series, as_fitted, default_names
 from ..core.storage import FilePath, replacing

@@ -4,13 +4,19 @@
 
 # %% auto #0
 __all__ = ['VERSION', 'ArrayPath', 'R', 'Joining', 'by_series', 'FrozenDict', 'joinings', 'series_arrays', 'with_arrays',
-           'Result', 'listed_meta', 'when', 'moment', 'feature_index']
+           'Result', 'with_meta', 'listed_meta', 'join']
 
-# %% ../../nbs/03_results/02_result.ipynb #546502b0
+# %% ../../nbs/03_results/02_result.ipynb #b1ec6e52
 import csv
-from collections.abc import Callable, Iterator, Mapping
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -18,8 +24,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..core.checks import position, whole_number
-from ..core.display import card
-from ..core.series import Array, Split, to_numpy
+from ..core.series import Array, Split, arrays_of, card, to_numpy
 from ..core.storage import FilePath, Saveable, replacing
 from .summary import divide, draw_summary, sizes_over_time, subgroup_names, summarise
 
@@ -66,14 +71,9 @@ def _private_copy(array: Array) -> Array:
         return array
     return _read_only(np.array(array))
 
-# %% ../../nbs/03_results/02_result.ipynb #a5c0ef48
+# %% ../../nbs/03_results/02_result.ipynb #599dbf9a
 ArrayPath = tuple[str, ...]
 R = TypeVar("R", bound="Result")
-
-
-def _split_arrays(data: Split) -> dict[str, Array]:
-    values = {declared.name: getattr(data, declared.name) for declared in fields(data)}
-    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
 def joinings(result: "Result") -> dict[str, Joining]:
@@ -83,7 +83,7 @@ def joinings(result: "Result") -> dict[str, Joining]:
 
 def series_arrays(result: "Result") -> dict[ArrayPath, Array]:
     "Every array of `result` that has a row for each series."
-    arrays: dict[ArrayPath, Array] = {("data", name): array for name, array in _split_arrays(result.data).items()}
+    arrays: dict[ArrayPath, Array] = {("data", name): array for name, array in arrays_of(result.data).items()}
     for name in joinings(result):
         value = getattr(result, name)
         if isinstance(value, Mapping):
@@ -122,21 +122,18 @@ def _checked_rows(rows: Any, count: int) -> slice | Array:
         raise ValueError("That selects no series.")
     return index
 
-# %% ../../nbs/03_results/02_result.ipynb #257ec9d4
-def _write_csv(table: pd.DataFrame, path: FilePath) -> None:
-    for name in table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz", "timedelta"]):
-        table[name] = table[name].astype("string").str.replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True)
-    with replacing(path) as partial:
-        table.to_csv(partial, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
-
-# %% ../../nbs/03_results/02_result.ipynb #c9adfd8c
+# %% ../../nbs/03_results/02_result.ipynb #75024713
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _SeriesRecord(Saveable):
+class Result(Saveable):
+    "Some scores, with the input and the settings behind them. `result[rows]` selects series."
+
+    _listed_meta: ClassVar[tuple[str, ...]] = ()  # text in `meta` that may differ between parts, joined as "a, b"
+
     data: Split  # the series that were explained
-    meta: Mapping[str, Any]  # method, settings, seed, how the outputs were read, and the version of winordx
+    meta: Mapping[str, Any]  # the method and its revision, settings, seed, how outputs were read, winordx's version
 
     def __post_init__(self) -> None:
-        copies: dict[str, Any] = {name: _private_copy(array) for name, array in _split_arrays(self.data).items()}
+        copies: dict[str, Any] = {name: _private_copy(array) for name, array in arrays_of(self.data).items()}
         object.__setattr__(self, "data", replace(self.data, **copies))
         object.__setattr__(self, "meta", FrozenDict({"version": VERSION, **self.meta}))
         for declared in fields(self):
@@ -160,26 +157,23 @@ class _SeriesRecord(Saveable):
 
     @property
     def x(self) -> Array:
+        "(series, time, feature): the input."
         return self.data.x
 
     @property
     def lengths(self) -> Array:
+        "(series,): the real steps of each."
         return self.data.lengths
 
     @property
     def ids(self) -> Array:
+        "(series,): what each is called."
         return self.data.ids
 
     @property
     def feature_names(self) -> tuple[str, ...]:
+        "The labels of the last axis of `x`."
         return self.data.feature_names
-
-# %% ../../nbs/03_results/02_result.ipynb #4887f013
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result(_SeriesRecord):
-    "Some scores, with the input and the settings behind them. `result[rows]` selects series."
-
-    _listed_meta: ClassVar[tuple[str, ...]] = ()  # text in `meta` that may differ between parts, joined as "a, b"
 
     def to_frame(self) -> pd.DataFrame:
         raise NotImplementedError
@@ -189,6 +183,13 @@ class Result(_SeriesRecord):
 
     def _scores(self) -> pd.DataFrame:
         raise NotImplementedError
+
+    def _score_pieces(self) -> Iterator[pd.DataFrame]:
+        "`_scores`, about a million cells at a time."
+        rows = max(1, 2**20 // self.x[0].size)
+        for first in range(0, len(self), rows):
+            scores = self[first : first + rows]._scores()
+            yield scores.assign(series=scores["series"] + first)
 
     def _preview(self) -> pd.DataFrame:
         return self.top(5, series=0)
@@ -201,93 +202,151 @@ class Result(_SeriesRecord):
         index = _checked_rows(rows, len(self))
         return with_arrays(self, {path: array[index] for path, array in series_arrays(self).items()})
 
-    def to_csv(self, path: FilePath) -> None:
+    def to_csv(
+        self,
+        path: FilePath,  # of the file, which is written in UTF-8
+    ) -> None:
         "Write `to_frame()`. Text that a spreadsheet would run as a formula gets an apostrophe in front."
-        _write_csv(self.to_frame(), path)
+        table = self.to_frame()
+        for name in table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz", "timedelta"]):
+            table[name] = table[name].astype("string").str.replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True)
+        with replacing(path) as partial:
+            table.to_csv(partial, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
 
     def summary(
         self,
         *,
-        by: ArrayLike | None = None,  # a label for each series, in their order
+        by: ArrayLike | None = None,  # a label for each series, in their order; None for one group of all
     ) -> pd.DataFrame:
-        "Each feature's mean size, direction and step, with 95% intervals, for each subgroup."
-        return _summary_table(self, by)
+        "A table of each feature's mean size, direction and step, with 95% intervals, for each subgroup."
+        cohort = divide(self.data, by)
+        table = summarise(self._score_pieces(), cohort)
+        if cohort.labels is None:
+            return table.drop(columns="subgroup")
+        return table.assign(subgroup=cohort.labels.take(table["subgroup"].to_numpy()))
 
     def plot_summary(
         self,
         *,
         features: int = 15,  # how many to show: those with the largest mean size
-        by: ArrayLike | None = None,  # a label for each series, in their order
+        by: ArrayLike | None = None,  # a label for each series, in their order; None for one group of all
     ) -> "Figure":
         "The whole cohort: which features matter, in which direction and when, for each subgroup."
-        return _summary_figure(self, whole_number("features", features), by)
+        count = whole_number("features", features)
+        cohort = divide(self.data, by)
+        subgroups = subgroup_names(cohort)
+        table = summarise(self._score_pieces(), cohort)
+        total_sizes = (table["size"] * table["series"]).groupby(table["feature"]).sum()
+        shown = list(total_sizes.nlargest(count).index)
+        over_time = sizes_over_time(self._score_pieces(), cohort, shown, self.x.shape[1])
+        title = f"{self.meta['method']} over {len(self):,} series, with 95% intervals"
+        return draw_summary(table, over_time, shown, subgroups, title, self.data.time_unit)
+
+
+def with_meta(result: R, entries: Mapping[str, Any]) -> R:
+    "`result` with further entries in `meta`. No array is copied."
+    twin = copy(result)
+    object.__setattr__(twin, "meta", FrozenDict({**result.meta, **entries}))
+    return twin
 
 
 def listed_meta(result: Result) -> tuple[str, ...]:
     "The keys of `meta` that list what was used, and so may differ between the parts of a cohort."
     return result._listed_meta
 
-# %% ../../nbs/03_results/02_result.ipynb #82531ae6
-def _score_pieces(result: Result) -> Iterator[pd.DataFrame]:
-    rows = max(1, 2**20 // result.x[0].size)
-    for first in range(0, len(result), rows):
-        scores = result[first : first + rows]._scores()
-        yield scores.assign(series=scores["series"] + first)
+# %% ../../nbs/03_results/02_result.ipynb #006e31f2
+_ENGINES = ("resume", "causal", "prefix")  # fastest first
 
 
-def _summary_table(result: Result, by: ArrayLike | None) -> pd.DataFrame:
-    cohort = divide(result.data, by)
-    table = summarise(_score_pieces(result), cohort)
-    if cohort.labels is None:
-        return table.drop(columns="subgroup")
-    return table.assign(subgroup=cohort.labels.take(table["subgroup"].to_numpy()))
+def _slowness(meta: Mapping[str, Any]) -> tuple[int, int]:
+    engine = _ENGINES.index(meta["engine"]) if meta.get("engine") in _ENGINES else -1
+    return engine, len(meta.get("skipped", ()))
 
 
-def _summary_figure(result: Result, count: int, by: ArrayLike | None) -> "Figure":
-    cohort = divide(result.data, by)
-    subgroups = subgroup_names(cohort)
-    table = summarise(_score_pieces(result), cohort)
-    total_sizes = (table["size"] * table["series"]).groupby(table["feature"]).sum()
-    features = list(total_sizes.nlargest(count).index)
-    over_time = sizes_over_time(_score_pieces(result), cohort, features, result.x.shape[1])
-    title = f"{result.meta['method']} over {len(result):,} series, with 95% intervals"
-    return draw_summary(table, over_time, features, subgroups, title, result.data.time_unit)
+def _joined_meta(so_far: Mapping[str, Any], part: Result) -> dict[str, Any]:
+    "Every key of either, with the slower one's value where both have it."
+    faster, slower = sorted([part.meta, so_far], key=_slowness)
+    meta = {**so_far, **faster, **slower}
+    for key in part._listed_meta:
+        if key in so_far and key in part.meta:
+            meta[key] = ", ".join(sorted({*so_far[key].split(", "), *part.meta[key].split(", ")}))
+    return meta
 
-# %% ../../nbs/03_results/02_result.ipynb #2c430cd1
-def when(data: Split, series: Array | int, steps: Array) -> dict[str, Any]:
-    "The column `when` for some steps, if `data` has times."
-    if data.times is None:
-        return {}
-    times = pd.Index(data.times[series, steps])
-    if data.time_zone:
-        times = pd.DatetimeIndex(times, tz="UTC").tz_convert(data.time_zone)
-    return {"when": times}
+# %% ../../nbs/03_results/02_result.ipynb #a7fc62c1
+class _Layout(NamedTuple):
+    row_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
-def _short_time(time: float, times: Array) -> str:
-    "`time` with two decimals at most, unless it takes more to tell the `times` of its series apart."
-    gaps = np.diff(np.unique(times))
-    closest = gaps.min() if len(gaps) else 1
-    decimals = max(2, 1 - int(np.floor(np.log10(closest))))
-    return np.format_float_positional(float(time), precision=decimals, trim="-")
+def _widened(layout: _Layout | None, array: Array) -> _Layout:
+    "A layout that holds the rows of `array` too."
+    if layout is None:
+        return _Layout(array.shape[1:], array.dtype)
+    return _Layout(tuple(map(max, layout.row_shape, array.shape[1:])), np.result_type(layout.dtype, array.dtype))
 
 
-def moment(data: Split, series: int, step: int) -> str:
-    "A step in words: its own time if it has one, or else its number."
-    if data.times is None:
-        return f"{data.time_unit} {step}"
-    time = when(data, series, np.array([step]))["when"][0]
-    if isinstance(time, pd.Timestamp):
-        return time.strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00").removesuffix(" 00:00")
-    if isinstance(time, pd.Timedelta):
-        return str(time).removeprefix("0 days ")
-    return f"time {_short_time(time, data.times[series, : data.lengths[series]])}"
+def _stand_in(part: Result, path: ArrayPath) -> Array:
+    "The array for a part that lacks one which others have."
+    absent = joinings(part).get(path[0], Joining()).absent
+    if absent is None:
+        raise ValueError(f"Only some of these results have {path[-1]}, so they cannot be joined.")
+    return absent(part)
 
 
-def feature_index(name: str, feature: int | str, names: tuple[str, ...]) -> int:
-    "The index of a feature that is given by its name or its index."
-    if not isinstance(feature, str):
-        return position(name, feature, len(names), "features")
-    if feature not in names:
-        raise ValueError(f"{name} names {feature!r}, which is not among the features: {', '.join(names)}.")
-    return names.index(feature)
+def _padded(part: Result, path: ArrayPath, layout: _Layout) -> Array:
+    joining = joinings(part).get(path[0], Joining())
+    array = series_arrays(part).get(path)
+    if array is None:
+        array = _stand_in(part, path)
+
+    padded = np.zeros((len(part), *layout.row_shape), layout.dtype)
+    if joining.padding is not None:
+        padded[:] = joining.padding
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
+
+# %% ../../nbs/03_results/02_result.ipynb #2ab7c45b
+def _joined_on_disk(
+    parts: Iterable[Result], layouts: Mapping[ArrayPath, _Layout], count: int, folder: Path
+) -> dict[ArrayPath, Array]:
+    place = folder if os.access(folder, os.W_OK) else None
+    arrays: dict[ArrayPath, Array] = {}
+    with ExitStack() as stack:
+        files = {path: stack.enter_context(tempfile.TemporaryFile(dir=place)) for path in layouts}
+        for part in parts:
+            for path, file in files.items():
+                file.write(_padded(part, path, layouts[path]).tobytes())
+        for path, file in files.items():
+            file.write(b"\0")  # an empty file cannot be mapped
+            file.flush()
+            mapped = np.memmap(file, layouts[path].dtype, "r", shape=(count, *layouts[path].row_shape))
+            mapped.filename = None
+            arrays[path] = mapped
+    return arrays
+
+# %% ../../nbs/03_results/02_result.ipynb #6c7900c8
+def join(
+    parts: Callable[[], Iterable[R]],  # gives them anew on each call, so they need never be in memory together
+    folder: Path | None = None,  # where to keep the arrays, if not in memory
+) -> R:
+    "One result from several."
+    layouts: dict[ArrayPath, _Layout] = {}
+    meta: dict[str, Any] = {}
+    count = 0
+    parts_with: Counter[ArrayPath] = Counter()
+    for part in parts():
+        count += len(part)
+        meta = _joined_meta(meta, part)
+        for path, array in series_arrays(part).items():
+            layouts[path] = _widened(layouts.get(path), array)
+            parts_with[path] += 1
+
+    if len(set(parts_with.values())) > 1:  # a stand-in may be wider than any real array
+        for part in parts():
+            for path in layouts.keys() - series_arrays(part).keys():
+                layouts[path] = _widened(layouts[path], _stand_in(part, path).astype(layouts[path].dtype))
+
+    if folder is not None:
+        return with_arrays(part, _joined_on_disk(parts(), layouts, count, folder), meta=meta)
+    arrays = {path: np.concatenate([_padded(part, path, layouts[path]) for part in parts()]) for path in layouts}
+    return with_arrays(part, arrays, meta=meta)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cohort', 'divide', 'summarise', 'sizes_over_time', 'subgroup_names', 'draw_summary']
 
-# %% ../../nbs/03_results/01_summary.ipynb #546502b0
+# %% ../../nbs/03_results/01_summary.ipynb #50c0d2eb
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
