@@ -32,6 +32,8 @@ website:
         contents: 04_explainer/*.ipynb
       - section: Data sets
         contents: 05_datasets/*.ipynb
+      - section: Tables
+        contents: 06_tables/*.ipynb
       - section: Models
         contents: 07_models/*.ipynb
       - section: Engines

@@ -76,15 +76,18 @@ def test_the_cohort_and_every_cell_of_nine_features(demo, data):
         for s, stay in enumerate(stays[str(id_)] for id_ in part.ids):
             assert part.y[s] == (stay["intime"] <= died[stay["hadm_id"]] <= stay["outtime"])
             for feature in [*CHARTED, *LABS, "temperature"]:
-                value, f = np.nan, data.feature_names.index(feature)
-                for hour in range(48):
-                    values = seen.get((stay["icustay_id"], feature, hour))
-                    value = np.mean(values) if values else value
-                    assert part.measured[s, hour, f] == bool(values)
-                    assert part.raw[s, hour, f] == pytest.approx(value, rel=1e-5, nan_ok=True)
+                f = data.feature_names.index(feature)
+                hours = [seen.get((stay["icustay_id"], feature, hour)) for hour in range(48)]
+                value, expected = np.nan, []
+                for values in hours:
+                    value = sum(values) / len(values) if values else value
+                    expected.append(value)
+                assert part.measured[s, :, f].tolist() == [bool(values) for values in hours]
+                assert_allclose(part.raw[s, :, f], expected, rtol=1e-5)
 
 
 def test_a_patient_stays_on_one_side_and_training_is_standardised(data):
+    assert len(set(data.train.subjects)) < len(data.train)  # or no split could divide a patient
     for one, other in [(data.train, data.test), *data.folds(3)]:
         assert not set(one.subjects) & set(other.subjects)
     known = np.ma.masked_array(data.train.x, np.isnan(data.train.raw))

@@ -5,6 +5,7 @@ import io
 import os
 import warnings
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import winordx as wx
-from winordx.cli import commands
+from winordx.cli import main
+from winordx.cli import table as command
 
 FUZZ_CASES = int(os.environ.get("WINORDX_FUZZ", "60"))
 
@@ -22,11 +24,11 @@ FUZZ_CASES = int(os.environ.get("WINORDX_FUZZ", "60"))
 def read(request, tmp_path, monkeypatch):
     """A function from a file's bytes to what `winordx explain` would train on, with either way of storing strings."""
     datasets = []
-    monkeypatch.setattr(commands, "explain_table", lambda data, *_, **__: datasets.append(data))
+    monkeypatch.setattr(command, "explain_table", lambda data, *_, **__: datasets.append(data))
 
     def read(content, **options):
         (tmp_path / "table").write_bytes(content)
-        commands.explain(str(tmp_path / "table"), id="id", time="t", label="y", out=str(tmp_path), **options)
+        command.explain(str(tmp_path / "table"), id="id", time="t", label="y", out=str(tmp_path), **options)
         return datasets.pop()
 
     with pd.option_context("mode.string_storage", request.param), warnings.catch_warnings():
@@ -58,7 +60,7 @@ FILES = {
     "european": lambda t: t.to_csv(sep=";", decimal=",", index=False, date_format="%d.%m.%Y %H:%M").encode("utf-8-sig"),
     "titled": lambda t: ("Ward 4, March\n\n" + t.to_csv(lineterminator="\r\n") + ",,,,,\r\n\r\n").encode(),
     "shuffled, with row numbers": lambda t: t.sample(frac=1, random_state=0).to_csv().encode(),
-    "unicode text": lambda t: t.to_csv(sep="\t", index=False).encode("utf-16"),
+    "tabs": lambda t: t.to_csv(sep="\t", index=False).encode(),
     "sep line": lambda t: ("sep=;\n" + t.to_csv(sep=";", index=False, quoting=1)).encode(),
     "from R": lambda t: t.set_axis(t.index + 1).to_csv(na_rep="NA", quoting=csv.QUOTE_NONNUMERIC).encode(),
     "workbook": lambda t: workbook({"data": t}, index=False),
@@ -78,10 +80,18 @@ def test_files_as_programs_save_them(form, read):
     assert_array_equal(data.extras(data.test)["age"], data.test.ids.astype(int) * 5)
 
 
+@pytest.mark.parametrize(("written", "named"), [("cp1252", "cp1252"), ("utf-16", "utf-16"), ("utf-8-sig", "utf-8")])
+def test_a_named_encoding_is_read(written, named, read):
+    data = read(ward().to_csv(sep="\t", index=False).encode(written), encoding=named, categorical="place")
+    assert data.categories == {"place": ("North", "Süd")}
+    assert_array_equal(data.test.x, read(ward().to_csv(index=False).encode(), categorical="place").test.x)
+
+
 @pytest.mark.parametrize(
     ("content", "error"),
     [
         (b"id,t,y,v\n1,1,0,2,5\n", "Line 2 of"),
+        (b"id,t,y,v,w\n1,1,0,2,70\n\n1,2,0,80\n", "Line 4 of"),
         (b"id,t,y,v\n1,31 Dec 05:00,0,2\n", "not a time like the others"),
         (b"id,t,y,,v\n1,1,0,2,5\n", "has no name, but holds '2' at line 2"),
         (b",id,t,y,v\n64,1,1,0,5\n64,1,2,0,5\n", "has no name, but holds '64' at line 2"),
@@ -94,6 +104,7 @@ def test_files_as_programs_save_them(form, read):
             "'high' at line 3, which is not a number. Correct it, name the feature in --cat",
         ),
         (b"id,t,y,temp \xb0C\n", "--encoding cp1252"),
+        pytest.param("id\tt\ty\n".encode("utf-16"), "--encoding utf-16", id="unicode text"),
         (b"", "has no column 'id'"),
         (b"PK\x03\x04 and no more", "cannot be read as an .xlsx workbook"),
         (b"PAR1\x15 and no more", "cannot be read as Parquet"),
@@ -223,7 +234,10 @@ def random_file(rng, times, values, labels):
     lines = [separator.join(cell for cell in row if cell is not None) + end for row in rows]
     text = pick(rng, ["", "Export of ward 4\n\n"]) + "".join(lines)
     options = {"variable": "test", "value": "result"} if is_long else {}
-    return text.encode(pick(rng, ["utf-8", "utf-8-sig", "utf-16"])), options, lost_name or len(damaged_rows) > 0
+    encoding = pick(rng, ["utf-8", "utf-8-sig", "utf-16"])
+    if encoding == "utf-16":
+        options["encoding"] = encoding
+    return text.encode(encoding), options, lost_name or len(damaged_rows) > 0
 
 
 def test_fuzz_gives_the_clean_result_or_a_message(read):
@@ -272,10 +286,11 @@ def test_fuzz_of_bytes_raises_nothing_but_value_errors(read):
 
 def run(path, *options):
     columns = ["--id", "id", "--time", "t", "--label", "y"]
-    return commands.main(["explain", str(path), *columns, "--out", str(path.parent / "out"), *options])
+    return main(["explain", str(path), *columns, "--out", str(path.parent / "out"), *options])
 
 
-def test_the_command_learns_and_explains_a_table(tmp_path, capsys):
+def test_the_command_learns_and_explains_a_table(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(command, "explain_table", partial(command.explain_table, epochs=15))
     rng = np.random.default_rng(0)
     x = rng.normal([70, 120], 3, (60, 8, 2))
     y = np.arange(60) % 2
@@ -316,7 +331,8 @@ def test_the_command_explains_a_quantity_by_categories_and_static_inputs(tmp_pat
     assert why.meta["categories"]["plan"] == ["basic", "premium"] and why.sentence(0) in printed
 
 
-def test_the_command_says_when_the_held_out_series_have_one_class(tmp_path, capsys):
+def test_the_command_says_when_the_held_out_series_have_one_class(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(command, "explain_table", partial(command.explain_table, epochs=1))
     ward().assign(y=lambda t: np.where(t["id"] == 5, "died", "home"))[["id", "t", "y", "dose"]].to_csv(
         tmp_path / "a.csv"
     )

@@ -8,7 +8,7 @@ import pytest
 
 import winordx as wx
 from winordx.cli import main
-from winordx.cli.demo import run_demo
+from winordx.cli.commands import run_demo
 
 long = pytest.mark.skipif(not os.environ.get("WINORDX_LONG"), reason="takes minutes: set WINORDX_LONG=1")
 
@@ -21,9 +21,16 @@ def figures(folder):
     return sorted(path.name for path in folder.iterdir() if path.read_bytes().startswith(b"\x89PNG"))
 
 
+def first_hours(stays, hours=8):
+    cut = {name: getattr(stays, name)[:, :hours] for name in ("x", "raw", "measured")}
+    return replace(stays, lengths=stays.lengths.clip(max=hours), **cut)
+
+
 def test_a_small_demo_on_real_stays_resumes(real_data, tmp_path, capsys):
     icu = wx.datasets.physionet2012(real_data("physionet2012"))
-    run_demo(replace(icu, train=icu.train[:100], test=icu.test[:20]), tmp_path, epochs=1, progress=False)
+    survivor_and_death = icu.test[[icu.test.y.argmin(), icu.test.y.argmax()]]
+    small = replace(icu, train=first_hours(icu.train[:40]), test=first_hours(survivor_and_death))
+    run_demo(small, tmp_path, epochs=1, progress=False)
     printed = capsys.readouterr().out
     assert "resume engine" in printed and printed.index("Why this prediction?") < printed.index("order effect")
     assert figures(tmp_path) == [f"physionet2012-{name}.png" for name in ("ordshap", "waterfall", "winit")]

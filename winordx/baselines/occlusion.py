@@ -24,8 +24,7 @@ from ..core.inputs import Inputs
 from ..core.series import Array, to_numpy
 from ..engines.removal import change, replacements, step_noise
 from ..engines.sweep import Piece, Prepared, Sweep
-from ..models.forecaster import Forecaster
-from ..models.generators import LearnedGenerator, MarginalGenerator, is_fitted
+from ..models.generators import Forecaster, LearnedGenerator, MarginalGenerator, is_fitted
 from ..results.explanation import Explanation
 
 # %% ../../nbs/15_baselines/02_occlusion.ipynb #5e76af03

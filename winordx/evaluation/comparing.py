@@ -28,7 +28,7 @@ from ..core.features import learn_categories
 from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split
 from ..datasets.dataset import Dataset
-from ..datasets.truth import against_truth
+from ..datasets.synthetic import against_truth
 from winordx.evaluation.masking import (
     NEVER,
     SMALL_EDITS,

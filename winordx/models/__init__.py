@@ -1,10 +1,8 @@
 """Classifiers to explain, their training, and the generators that replace removed observations."""
 
-from winordx.models.classifiers import ConvClassifier, GRUClassifier, LSTMClassifier
+from winordx.models.classifiers import ConvClassifier, GRUClassifier, LSTMClassifier, TransformerClassifier, fit
 from winordx.models.generators import CarryGenerator, GRUGenerator, MarginalGenerator
 from winordx.models.table_model import TableModel as TableModel  # not public, but `load` must know it
-from winordx.models.training import fit
-from winordx.models.transformer import TransformerClassifier
 
 __all__ = [
     "CarryGenerator",

@@ -21,12 +21,11 @@ from ..contributions.explainer import Contributions
 from ..core.inputs import Inputs
 from ..core.series import Array, Split
 from ..datasets.dataset import Dataset, from_arrays
-from ..datasets.truth import against_truth
+from ..datasets.synthetic import against_truth
 from ..engines.removal import DISTANCES
 from ..evaluation.comparing import evaluate
-from ..models.classifiers import GRUClassifier
+from ..models.classifiers import GRUClassifier, fit
 from ..models.generators import GRUGenerator
-from ..models.training import fit
 from .experiments import Run, stage
 from .folds import METHODS, dataset, explainer, fold_of, sample, scores, trained, winit, winit_result
 from .winit_tables import at_window, count_for, judged

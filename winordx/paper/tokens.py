@@ -26,11 +26,9 @@ from ..calling.predictor import Predictor
 from ..core.inputs import as_inputs
 from ..core.series import Array, to_numpy
 from ..datasets.dataset import Dataset
-from ..datasets.events import VOCABULARY, physionet2012_events
-from ..datasets.sentences import sentiment
-from ..models.classifiers import seeded
-from ..models.training import fit
-from ..models.transformer import TransformerClassifier
+from ..datasets.downloads import sentiment
+from ..datasets.physionet import VOCABULARY, physionet2012_events
+from ..models.classifiers import TransformerClassifier, fit, seeded
 from ..ordshap.estimates import shuffled
 from ..ordshap.games import Game, Rows, in_actual_order
 from ..ordshap.players import Players, share_out

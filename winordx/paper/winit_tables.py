@@ -18,7 +18,7 @@ from sklearn.metrics import precision_recall_curve, roc_auc_score
 from ..core.series import Array, Split
 from ..evaluation.comparing import evaluate
 from ..evaluation.masking import mask
-from ..models.risk import predicted_risk, rising_risk
+from ..models.classifiers import predicted_risk, rising_risk
 from .bench import seconds
 from .experiments import Run, stage
 from .folds import METHODS, dataset, generator, sample, scores, trained, winit, winit_result
