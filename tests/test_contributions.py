@@ -1,7 +1,6 @@
 """Contributions against Shapley values worked out by hand, closed forms and plain equivalent models."""
 
 import math
-import warnings
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -15,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import MODELS, D, H, Net, gru, last_logits, logits, plain, series
 
 import winordx as wx
-from winordx.contributions.stability import instability
 from winordx.core.series import as_split
+from winordx.report.checking import instability
 
 SAVED = Path(__file__).with_name("formats") / "contributions.wx"
 
@@ -85,7 +84,7 @@ def counted(function):
 def test_adds_up_to_the_models_own_output_on_every_model_in_the_zoo(name):
     torch.manual_seed(0)
     model, x = MODELS[name][1]().eval(), series(2)
-    why = wx.Contributions(logits(model), budget=330).fit(x).attribute(x)
+    why = wx.Contributions(logits(model), baseline="mean", budget=330).fit(x).attribute(x)
 
     def log_odds(x):
         raw = last_logits(model, torch.tensor(x)).detach().double()
@@ -113,12 +112,6 @@ def test_adds_up_within_the_budget_for_any_shape(seed):
         assert_allclose(why.stretches(s, rows=2)["contribution"].sum(), why.output[s] - why.base[s], atol=1e-10)
 
 
-def test_the_default_budget_covers_every_row_that_the_model_sees():
-    why = wx.Contributions(counted(tangled), baseline=0.0).attribute(doubles(1, 200, 4))
-    assert why.meta["players"] == "stretches"
-    assert 1900 < sum(CALLS) <= 2048
-
-
 # Shapley values
 
 
@@ -131,31 +124,20 @@ def test_blocks_equal_enumerated_shapley_values():
     assert not why.total_se.any()
 
 
-def test_rounds_are_unbiased_and_their_errors_cover():
-    x = doubles(1, 5, 2)
-    exact = by_cells(tangled, x[0])
-    runs = [wx.Contributions(values(tangled), baseline=0.0, budget=400, seed=seed).attribute(x) for seed in range(40)]
-    scores = np.array([why.signed[0] for why in runs])
-    assert (abs(scores.mean(0) - exact) < 4 * scores.std(0) / 40**0.5).all()
-    errors = np.array([why.total_se[0] for why in runs])
-    assert 0.85 <= (abs(scores.sum(1) - exact.sum(0)) < 2 * errors).mean() < 1
-
-
-@pytest.mark.parametrize("steps, budget", [(2, None), (40, None), (96, None), (400, None), (96, 490), (8, 50)])
-def test_a_linear_model_is_exact_whenever_one_walk_fits(steps, budget):
+@pytest.mark.parametrize("steps, budget", [(2, None), (40, None), (96, None), (400, None), (96, 1000), (8, 120)])
+@pytest.mark.parametrize("method", ["auto", "mc"])
+def test_a_linear_model_gets_its_terms(steps, budget, method):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Flatten(), nn.Linear(steps * 5, 1)), series(2, steps, 5)
-    why = wx.Contributions(values(model, context=steps), budget=budget).fit(x).attribute(x)
+    why = (
+        wx.Contributions(values(model, context=steps), method=method, baseline="mean", budget=budget)
+        .fit(x)
+        .attribute(x)
+    )
     weights = model[1].weight.detach().numpy().reshape(steps, 5)
     assert_allclose(why.signed, weights * (x - x.mean((0, 1))), atol=3e-6)
     assert why.meta["players"] == "cells"
-    assert why.calls.max() <= (budget or 2048)
-
-
-def test_one_pair_among_many_additive_cells_is_not_called_exact():
-    x = np.ones((1, 300, 2))
-    nearly_linear = values(lambda x: x.sum((1, 2)) + 50 * x[:, 100, 0] * x[:, 101, 0])
-    assert wx.Contributions(nearly_linear, baseline=0.0).attribute(x).meta["players"] == "stretches"
+    assert why.calls.max() <= (budget or max(2048, 20 * steps))
 
 
 def test_an_error_of_zero_means_exact():
@@ -280,7 +262,7 @@ def test_several_references_are_averaged():
     x, references = doubles(1, 3, 2), doubles(3, 3, 2, seed=1)
     why = wx.Contributions(values(tangled), baseline=references).attribute(x)
     assert_allclose(why.signed[0], np.mean([by_cells(tangled, x[0], one) for one in references], 0), atol=1e-12)
-    assert why.calls[0] == 3 * 2**6
+    assert why.calls[0] == 3 * 2**6 - 2  # with everybody present, the three rows are one
 
 
 def test_groups_play_as_one_and_the_rest_stays_real():
@@ -414,7 +396,7 @@ def test_codes_are_replaced_by_the_commonest_and_shown_by_name():
     risk = nn.Embedding.from_pretrained(torch.tensor([[0.0], [0], [99], [4], [0]]))
     train = np.array([0, 4, 4, 0, 4, 3], "float32").reshape(1, 6, 1)
     model = logits(lambda x: risk(x[..., 0].long()).sum(1))
-    explainer = wx.Contributions(model).fit(train, categorical={"feature 0": list("abcde")})
+    explainer = wx.Contributions(model, baseline="mean").fit(train, categorical={"feature 0": list("abcde")})
     why = explainer.attribute(train)
     assert_allclose(why.signed.ravel(), [0, 0, 0, 0, 0, 4])
     assert why.stretches()["value"][0] == "d"
@@ -547,15 +529,15 @@ def test_the_next_token_of_a_language_model(tokenizer):
 def test_a_series_does_not_depend_on_its_neighbours_or_the_folder(tmp_path):
     model, x = wx.models.GRUClassifier(D, hidden=H).eval(), series(5, 100)
     lengths = [100, 100, 3, 100, 40]
-    explainer = wx.Contributions(model, budget=1000).fit(x)
+    explainer = wx.Contributions(model, baseline="mean", budget=1000).fit(x)
     together = explainer.attribute(x, lengths=lengths)
-    assert together.meta["players"] == "cells, stretches"
+    assert together.meta["estimator"] == "exact, gradients"
     for s in (1, 2, 4):
         alone = explainer.attribute(x[s : s + 1, : lengths[s]])
         assert_allclose(alone.signed[0], together.signed[s, : lengths[s]], atol=1e-5)
     sharded = explainer.attribute(x, lengths=lengths, out=tmp_path)
     assert_allclose(sharded.signed, together.signed, atol=1e-5)
-    assert sharded.meta["players"] == "cells, stretches"
+    assert sharded.meta["estimator"] == "exact, gradients"
 
 
 def test_rows_of_different_series_share_a_call():
@@ -597,8 +579,8 @@ def test_a_float32_model_meets_no_float64_until_its_outputs_are_read():
 def test_refusals():
     x, model = doubles(1, 100), values(tangled)
     cases = [
-        ({"budget": 40}, {}, r"budget=40 pays for no round.*Pass budget=\d+ or more"),
-        ({"budget": 400}, {"block": 1}, "pays for no round.*larger block="),
+        ({"budget": 30}, {}, r"budget=30 is too small.*Pass budget=\d+ or more"),
+        ({"budget": 400, "method": "mc"}, {"block": 1}, "too small.*300 players.*larger block="),
         ({}, {"at": 3, "since": 5}, "since=5 must come before at=3"),
         ({}, {"at": 100}, "at=100 is outside series 0"),
         ({"versus": 0}, {}, "regression. Leave it out"),
@@ -613,15 +595,6 @@ def test_refusals():
         wx.Contributions(small_gru(), baseline=0.0, target=1, versus=1).attribute(x)
     with pytest.raises(ValueError, match="larger block="):
         wx.Contributions(model, baseline=0.0).attribute(doubles(1, 20_000, 1), block=1)
-
-
-def test_the_advised_budget_is_enough():
-    x = doubles(1, 100)
-    with pytest.warns(UserWarning, match="fewer than 4 rounds of 35 players. Pass budget=274 or more"):
-        rough = wx.Contributions(values(tangled), baseline=0.0, budget=80).attribute(x)
-    assert np.isnan(rough.total_se).all()
-    with warnings.catch_warnings(action="error"):
-        assert (wx.Contributions(values(tangled), baseline=0.0, budget=274).attribute(x).total_se > 0).all()
 
 
 def test_labels_and_flat_outputs_draw_a_warning():

@@ -29,7 +29,7 @@ from .players import Players, X, in_blocks
 from .readout import Output, Readout
 from .references import Reference, reference_of
 
-# %% ../../nbs/10_games/05_model_game.ipynb #3bac9d50
+# %% ../../nbs/10_games/05_model_game.ipynb #ab1bc6e4
 class Codes(NamedTuple):
     "One input of a batch that holds codes. All four have its shape."
 
@@ -59,12 +59,15 @@ class BlendedEmbeddings(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function is torch.cat and args:
+            return self._concatenated(*args, **kwargs)
         if not args or id(args[0]) not in self.watched:
             return function(*args, **kwargs)
         tensor, codes, origin = self.watched[id(args[0])]
         if function is embedding:
-            real = embedding(tensor + codes.to_real.take(origin), *args[1:], **kwargs)
-            reference = embedding(tensor + codes.to_reference.take(origin), *args[1:], **kwargs)
+            is_ours = origin >= 0
+            real = embedding(tensor + codes.to_real.take(origin) * is_ours, *args[1:], **kwargs)
+            reference = embedding(tensor + codes.to_reference.take(origin) * is_ours, *args[1:], **kwargs)
             return reference.lerp(real, codes.presence.take(origin)[..., None].to(real.dtype))
 
         result = function(*args, **kwargs)
@@ -76,7 +79,17 @@ class BlendedEmbeddings(TorchFunctionMode):
                 self.watched[id(piece)] = piece, codes, its_origin
         return result
 
-# %% ../../nbs/10_games/05_model_game.ipynb #223a49a3
+    def _concatenated(self, pieces: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        "`torch.cat`, as when special tokens are put around a text. Those get the origin -1."
+        result = torch.cat(list(pieces), *args, **kwargs)
+        ours = [piece for piece in pieces if id(piece) in self.watched]
+        if len(ours) == 1:
+            _, codes, origin = self.watched[id(ours[0])]
+            origins = [origin if piece is ours[0] else origin.new_full(piece.shape, -1) for piece in pieces]
+            self.watched[id(result)] = result, codes, torch.cat(origins, *args, **kwargs)
+        return result
+
+# %% ../../nbs/10_games/05_model_game.ipynb #ce7f34c9
 class Rows(NamedTuple):
     "Some rows for the model."
 
@@ -111,6 +124,7 @@ class ModelGame(Game):
         self.step = step
         self.codes = codes or {}
         self.rows = 0  # that the model was given, where one with gradients counts as several
+        self.only_labels = model.outputs.output in ("probs", "log_probs")  # whether all so far were 0 or 1
         self.gradient_cost = 1 + 2 * len(readout.outputs)
         self.rounding = np.zeros(len(readout.outputs))  # outputs that differ by less count as equal
         self.rows_at_once = max(4, self.rows_at_once // min(len(reference), 8))
@@ -233,6 +247,8 @@ class ModelGame(Game):
         precision = max(torch.finfo(self.model.dtype).eps, torch.finfo(raw.dtype).eps)
         self.rounding = np.maximum(self.rounding, self.readout.rounding(raw, values, precision))
         self.rows += len(raw)
+        if self.only_labels:
+            self.only_labels = bool(np.isin(self.model.outputs.predictions(raw).numpy(), [0, 1]).all())
         self._known.update(zip(keys, values))
 
     def recall(self, keys: Sequence[bytes]) -> Array:

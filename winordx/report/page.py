@@ -15,7 +15,7 @@ import jinja2
 import pandas as pd
 
 from ..contributions.account import number
-from ..contributions.result import ContributionExplanation
+from ..contributions.result import ContributionExplanation, account_of
 from ..core.series import NO_MATH, cell_text
 from ..ordshap.result import OrderExplanation
 from .checking import FIDELITY_SERIES
@@ -93,6 +93,8 @@ def _section(findings: Findings, place: int) -> dict[str, Any]:
         "output_name": str(why.output_names[place]),
         "sentence": why.sentence(place),
         "waterfall": _embedded(why.waterfall(place)),
+        "reference": account_of(why, place).reference_name,
+        "at_the_mean": why.reference[place] == "mean",
         "doubts": findings.doubts[place],
         "reads_ahead": bool(why.signed[place, step + 1 :].any()),
         "episodes": [str(episode) for episode in findings.episodes if episode.series == series],
@@ -113,7 +115,7 @@ def _fidelity_view(table: pd.DataFrame) -> dict[str, Any]:
 
 
 def _settings_row(result: Result) -> list[str]:
-    left_out = ("method", "refused", "skipped")
+    left_out = ("method", "skipped")
     settings = {name: value for name, value in result.meta.items() if name not in left_out}
     listed = [f"{name}={value}" for name, value in settings.items() if value not in (None, {}, [])]
     return [result.meta["method"], ", ".join(listed)]
