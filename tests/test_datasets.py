@@ -1,6 +1,7 @@
 """The synthetic data sets, a user's own, and training on them."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -71,7 +72,10 @@ def test_the_class_of_a_whole_series_can_be_read_from_its_true_cells():
     [
         ({"y": np.zeros((10, 4))}, "y must have shape"),
         ({"y": [np.nan] * 10}, "y holds NaN"),
-        ({"y": ["yes"] * 10}, "y must hold real numbers"),
+        ({"y": ["yes"] * 9 + [None]}, "y holds NaN, infinity or empty text"),
+        ({"y": ["yes"] * 9 + [np.nan]}, "y holds NaN, infinity or empty text"),
+        ({"y": ["0.5", "1.25"] * 5}, "y holds quantities as text"),
+        ({"layout": "tbf"}, "layout='tbf' is not known"),
         ({"y": [np.zeros(5)] * 9 + [np.zeros(4)]}, r"y\[9\] has 4 steps"),
         ({"truth": np.zeros((10, 5))}, "truth must have the shape of x"),
         ({"ids": range(9)}, "ids must hold one name for each"),
@@ -81,6 +85,28 @@ def test_the_class_of_a_whole_series_can_be_read_from_its_true_cells():
 def test_from_arrays_names_the_cause(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         wx.datasets.from_arrays(np.zeros((10, 5, 2)), **options)
+
+
+@pytest.mark.parametrize("form", [np.array, list, pd.Series, pd.Categorical, lambda words: np.array(words, bytes)])
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_arrays_with_features_first_and_text_labels(form, is_ragged):
+    rng = np.random.default_rng(0)
+    x = [rng.normal(size=(3, rng.integers(3, 7) if is_ragged else 3)) for _ in range(12)]
+    words = rng.choice(["walk", "run", "10", "2"], 12).tolist()
+    truth = [series > 0 for series in x]
+    data = wx.datasets.from_arrays(x if is_ragged else np.stack(x), form(words), truth=truth, layout="bft")
+    for part in (data.train, data.test):
+        assert part.classes == tuple(sorted(set(words)))
+        for row, series in enumerate(part.ids):
+            assert np.array_equal(part.x[row, : part.lengths[row]], x[series].T)
+            assert part.classes[part.y[row]] == words[series]
+        assert np.array_equal(part.truth, part.x > 0)
+
+
+def test_one_feature_needs_no_axis_and_text_may_label_each_step():
+    x = np.arange(12.0).reshape(4, 3)
+    test = wx.datasets.from_arrays(x, np.where(x % 2, "odd", "even"), layout="bft").test
+    assert np.array_equal(test.x[..., 0], x[test.ids]) and np.array_equal(test.y, x[test.ids] % 2)
 
 
 @pytest.mark.parametrize("kind", [wx.models.GRUClassifier, wx.models.LSTMClassifier, wx.models.ConvClassifier])

@@ -1,7 +1,9 @@
 """Tables in, the same series out, however they are written."""
 
+import io
 import sys
 import tracemalloc
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 
@@ -340,3 +342,195 @@ def test_a_table_that_is_too_large_is_refused_under_a_memory_cap(last, error):
             one([0, last], [1, 2], step=1)
     finally:
         process.rlimit(psutil.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize("features", [1, 6])
+@pytest.mark.parametrize(
+    "options", [{}, {"standardise": True, "test_fraction": None}, {"window": 50}, {"window": 3, "test_fraction": None}]
+)
+def test_the_check_of_size_counts_all_the_memory_that_is_taken(features, options, monkeypatch):
+    asked = []
+    monkeypatch.setattr("winordx.tables.times.require_memory", lambda needed, *_: asked.append(needed))
+    times = pd.to_datetime(["2024-01-01", "2024-01-15"] * 5).tz_localize("Europe/Berlin")
+    table = pd.DataFrame({"id": np.arange(10) // 2, "t": times, "y": [0, 1] * 5} | dict.fromkeys(range(features), 1.0))
+    tracemalloc.start()
+    wx.datasets.from_frame(table, id="id", time="t", label="y", step="1min", **options)
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert asked[0] / 4 < most < asked[0]
+
+
+def event_log(seed):
+    rng = np.random.default_rng(seed)
+    log = pd.DataFrame({"id": np.sort(rng.integers(3, size=40)), "t": np.arange(40) // 3})
+    return log.assign(activity=rng.choice(["open", "retry"], 40), cost=rng.integers(2, size=40))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("direction", [1, -1])
+def test_every_event_can_be_kept_in_its_order(seed, direction):
+    log = event_log(seed)
+    data = read(log[::direction], label=None, repeated="keep")
+    assert_array_equal(data.x[data.real], np.stack([log["activity"] == "retry", log["cost"]], 1))
+    assert_array_equal(data.times[data.real], log["t"])
+
+
+@pytest.mark.parametrize("form", ["wide", "with an amount", "long"])
+def test_an_event_that_is_logged_twice_is_not_dropped(form):
+    log = pd.DataFrame({"id": 1, "t": [0, 1, 1, 2], "activity": ["open", "retry", "retry ", "close"]})
+    options = {"label": None}
+    if form == "with an amount":
+        log["cost"] = [1, 5, 5, 2]
+    if form == "long":
+        log, options = log.melt(["id", "t"]), options | {"variable": "variable", "value": "value"}
+    with pytest.raises(ValueError, match=r"at row 2, in a row that repeats.*repeated='keep'"):
+        read(log, **options)
+    assert read(log, repeated="keep", **options).x[0, :, 0].tolist() == [1, 2, 2, 0]
+    assert read(log, repeated="first", **options).x[0, :, 0].tolist() == [1, 2, 0]
+
+
+def test_rows_of_one_time_that_are_no_events():
+    with pytest.warns(UserWarning, match="at row 2, in a row that repeats.*read as one"):
+        assert one([0, 1, 1], [3, 5, 5]).x.ravel().tolist() == [3, 5]
+    halves = pd.DataFrame({"id": 1, "t": 0, "place": "ICU", "pulse": [70, None], "dose": [None, 2]})
+    assert read(halves, label=None).x.tolist() == [[[0, 70, 2]]]
+    with pytest.raises(ValueError, match="Leave one out"):
+        one([0, 1], [3, 5], repeated="keep", step=1)
+
+
+MONTHS = pd.date_range("2019-08-01", periods=8, freq="MS")
+DAYS = pd.date_range("2024-01-29", periods=6)
+NUMBERS_THAT_ARE_DATES = {
+    "month.year": MONTHS.strftime("%m.%Y"),
+    "month.year, as pandas reads it": MONTHS.strftime("%m.%Y").astype(float),
+    "month,year": MONTHS.strftime("%m,%Y"),
+    "month.yy": MONTHS.strftime("%m.%y"),
+    "mmyyyy": MONTHS.strftime("%m%Y").astype(int),
+    "year.month": [f"{month.year}.{month.month}" for month in MONTHS],
+    "year.week": ["2023.8", "2023.9", "2023.10", "2023.13"],
+    "week.year": ["51.2023", "52.2023", "1.2024"],
+    "day.month": DAYS.strftime("%d.%m"),
+    "ddmmyy": DAYS.strftime("%d%m%y"),
+    "ddmmyyyy, as pandas reads it": DAYS.strftime("%d%m%Y").astype(int),
+    "mmddyyyy": ["12302023", "12312023", "01012024"],
+}
+
+
+@pytest.mark.parametrize("layout", NUMBERS_THAT_ARE_DATES)
+def test_dates_are_not_sorted_as_numbers(layout):
+    times = NUMBERS_THAT_ARE_DATES[layout]
+    with pytest.raises(ValueError, match=r"may be a number or .* in different orders"):
+        one(times, range(len(times)))
+
+
+@pytest.mark.filterwarnings("ignore:The times are unevenly spaced")
+@pytest.mark.parametrize(
+    "times",
+    [np.arange(1, 60) / 4, np.arange(10, 99) / 10, 2020 + np.arange(30) / 12, range(10101, 10109), [2023.09, 2023.1]],
+)
+def test_plain_numbers_stay_numbers(times):
+    order = np.random.default_rng(0).permutation(len(times))
+    assert_array_equal(one(np.array(times)[order], order).times[0], times)
+
+
+@pytest.mark.filterwarnings("ignore:The times are unevenly spaced")
+def test_a_short_leading_year_never_reorders_the_rows():
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        days = np.sort(rng.choice(rng.choice([20, 400, 3000]), rng.integers(3, 7), replace=False))
+        dates = pd.Timestamp("2016-01-01") + pd.to_timedelta(days + rng.integers(1000), "D")
+        with suppress(ValueError):
+            assert one(dates.strftime("%y/%m/%d"), days).x.ravel().tolist() == days.tolist()
+
+
+def test_a_single_day_with_a_short_year_is_asked_about():
+    times = ["24/01/15 09:00", "24/01/15 10:00"]
+    with pytest.raises(ValueError, match="may have the year first"):
+        one(times, [1, 2])
+    assert one(times, [1, 2], dayfirst=True).times[0, 0] == np.datetime64("2015-01-24T09:00")
+
+
+def test_digits_and_serials_are_resampled_as_dates():
+    assert_array_equal(one(DAYS.strftime("%Y%m%d").astype(int), range(6), step="1D").times[0], DAYS)
+    hours = pd.date_range("2024-01-01", periods=30, freq="h")
+    data = one([f"{45292 + hour / 24:.5f}" for hour in range(30)], range(30), step="1h")
+    assert_array_equal(data.times[0], hours)
+    assert data.x.ravel().tolist() == list(range(30))
+    with pytest.raises(ValueError, match="spreadsheet's serials"):
+        one([45292, 45293], [1, 2], step="1D")
+
+
+@pytest.mark.parametrize("dtype", [object, "category"])
+@pytest.mark.parametrize("role", ["feature", "static", "label"])
+@pytest.mark.parametrize("pair", [("a b", " a\u00a0 b"), (41401, "41401.00"), ("-1", "-1.0"), ("12,000", "12000")])
+def test_spellings_of_one_category_share_a_code(pair, role, dtype):
+    table = pd.DataFrame({"id": range(3), "t": 0, "v": 1.5, "c": pd.Series([*pair, "other"], dtype=dtype)})
+    options = {"feature": {}, "static": {"static": ["c"]}, "label": {"label": "c"}}[role]
+    data = wx.datasets.from_frame(table, id="id", time="t", categorical=["c"], test_fraction=None, **options)
+    codes = {"feature": data.test.x[:, 0, -1], "static": data.extras(data.test).get("c"), "label": data.test.y}[role]
+    names = data.test.classes if role == "label" else data.categories["c"]
+    assert codes[0] == codes[1] != codes[2]
+    assert len(names) == 2 and names[int(codes[2])] == "other"
+
+
+@pytest.mark.parametrize("dtype", [object, "category"])
+@pytest.mark.parametrize(("pair", "count"), [(("0389", "389"), 2), (("ICU", "icu"), 2), (("2.5", "2.50"), 1)])
+def test_spellings_that_may_differ_are_both_named(pair, count, dtype):
+    with pytest.warns(UserWarning) as caught:
+        data = one([0, 1], pd.Series(pair, dtype=dtype), categorical=["v"])
+    assert len(np.unique(data.x)) == count
+    assert all(repr(text) in str(caught[0].message) for text in pair)
+
+
+def recording(steps):
+    rng = np.random.default_rng(steps)
+    table = pd.DataFrame({"t": pd.date_range("2015-02-04", periods=steps, freq="min"), "y": np.arange(steps) // 7 % 2})
+    return table.assign(light=np.where(np.arange(steps) % 4 == 2, np.nan, rng.normal(size=steps).cumsum()), floor=3)
+
+
+@pytest.mark.parametrize(("steps", "window"), [(100, 10), (103, 10), (41, 1), (30, 29)])
+def test_a_recording_is_cut_into_windows_and_tested_on_its_end(steps, window):
+    table = recording(steps)
+    options = {"time": "t", "label": "y", "static": ["floor"], "window": window, "standardise": True}
+    data = wx.datasets.from_frame(table.sample(frac=1, random_state=0), **options)
+
+    def joined(field):
+        return np.concatenate([getattr(part, field)[part.real] for part in (data.train, data.test)]).ravel()
+
+    assert (data.train.lengths == window).all()
+    assert abs(data.test.lengths.sum() - steps / 5) <= window / 2
+    assert_array_equal(joined("times"), table["t"])
+    assert_array_equal(joined("y"), table["y"])
+    assert_array_equal(joined("measured"), table["light"].notna())
+    light = table["light"].ffill().to_numpy()
+    seen = light[: data.train.lengths.sum()]
+    assert_allclose(joined("x"), (light - seen.mean()) / seen.std(), atol=1e-5)
+    assert not data.test.x[~data.test.real].any()
+    assert data.extras(data.test)["floor"].tolist() == [3] * len(data.test)
+
+
+def test_the_windows_of_one_id_stay_on_one_side():
+    table = wide().assign(age=lambda t: t["id"].astype(int))
+    data = wx.datasets.from_frame(table, id="id", time="t", label="y", static=["age"], window=2)
+    assert not set(data.train.subjects) & set(data.test.subjects)
+    for part in (data.train, data.test):
+        rows = table[table["id"].isin(part.subjects)]
+        assert_array_equal(part.x[part.real], rows[["dose", "pulse"]])
+        assert_array_equal(part.y, part.subjects.astype(int) % 2)
+        assert_array_equal(data.extras(part)["age"], part.subjects.astype(int))
+
+
+def test_one_series_cannot_be_divided():
+    with pytest.raises(ValueError, match=r"Without id= the table is one series.*window="):
+        wx.datasets.from_frame(recording(20), time="t")
+    assert wx.datasets.from_frame(recording(20), time="t", test_fraction=None).test.lengths.tolist() == [20]
+
+
+def test_a_file_split_by_spaces_as_pandas_reads_it():
+    text = "1 1 -0.0007 518.67  \n1 2 0.0019 518.5  \n"
+    table = pd.read_csv(io.StringIO(text), sep=" ", header=None)
+    assert read(table, id=0, time=1, label=None).x.tolist() == [[[-0.0007, 518.67], [0.0019, 518.5]]]
+    with pytest.raises(ValueError, match="seems to have no header"):
+        read(pd.read_csv(io.StringIO(text), sep=r"\s+"))
+    with pytest.raises(ValueError, match="split by spaces"):
+        read(pd.read_csv(io.StringIO(text)))

@@ -23,7 +23,8 @@ def test_every_public_name_keeps_its_parameters():
         released_names = [parameter[0] for parameter in released]
         kept = [parameter for parameter in current[name] if parameter[0] in released_names]
         added = [parameter for parameter in current[name] if parameter[0] not in released_names]
-        assert kept == released, name
+        assert [parameter[:2] for parameter in kept] == [parameter[:2] for parameter in released], name
+        assert all(old[2] in (None, new[2]) for old, new in zip(released, kept)), name  # one may gain a default
         assert all(kind == "KEYWORD_ONLY" and default is not None for _, kind, default in added), name
 
 

@@ -3,12 +3,14 @@
 import csv
 import io
 import os
+import sys
 import warnings
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -63,6 +65,11 @@ FILES = {
     "tabs": lambda t: t.to_csv(sep="\t", index=False).encode(),
     "sep line": lambda t: ("sep=;\n" + t.to_csv(sep=";", index=False, quoting=1)).encode(),
     "from R": lambda t: t.set_axis(t.index + 1).to_csv(na_rep="NA", quoting=csv.QUOTE_NONNUMERIC).encode(),
+    "from R, with row names": lambda t: t.to_csv(index_label=False, quoting=csv.QUOTE_ALL).encode(),
+    "from R, split by spaces": lambda t: t.to_csv(sep=" ", index_label=False, quoting=csv.QUOTE_ALL).encode(),
+    "aligned by spaces": lambda t: (
+        t.assign(t=t["t"].dt.strftime("%Y-%m-%dT%H:%M")).to_string(index=False).replace("\n", "  \n").encode()
+    ),
     "workbook": lambda t: workbook({"data": t}, index=False),
     "workbook with notes": lambda t: workbook({"notes": t[["age"]][:2], "data": t}, startrow=2, startcol=1),
     "parquet": lambda t: t.to_parquet(),
@@ -105,6 +112,11 @@ def test_a_named_encoding_is_read(written, named, read):
         ),
         (b"id,t,y,temp \xb0C\n", "--encoding cp1252"),
         pytest.param("id\tt\ty\n".encode("utf-16"), "--encoding utf-16", id="unicode text"),
+        (b"1 1 -0.0007 518.67  \n1 2 0.0019 518.67  \n", "seems to have no header"),
+        (b"p1,2024-01-01,died,north,2.5\n", "seems to have no header"),
+        (b"t,id,y,v\n1,7,0,2,5\n2,7,0,3,5\n", "Add the name that the header lacks"),
+        (b"id t y v w\n1 1 0 2 70\n1 2 0   80\n", "Line 3 of"),
+        (b'"date","Light"\n"1","2015-02-04",426\n', "Its header seems to be ['date', 'Light']"),
         (b"", "has no column 'id'"),
         (b"PK\x03\x04 and no more", "cannot be read as an .xlsx workbook"),
         (b"PAR1\x15 and no more", "cannot be read as Parquet"),
@@ -338,3 +350,43 @@ def test_the_command_says_when_the_held_out_series_have_one_class(tmp_path, caps
     )
     assert run(tmp_path / "a.csv") == 0
     assert "All 2 held-out series are of the class 'home', so the model cannot be scored" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_NONNUMERIC, csv.QUOTE_MINIMAL])
+def test_the_command_explains_one_long_recording(quoting, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(command, "explain_table", partial(command.explain_table, epochs=1))
+    dates = pd.date_range("2015-02-04 17:51", periods=123, freq="min")
+    room = pd.DataFrame({"date": dates, "Light": np.arange(123.0), "Occupancy": np.arange(123) // 4 % 2})
+    room.set_axis((room.index + 140).astype(str)).to_csv(tmp_path / "room.txt", index_label=False, quoting=quoting)
+    columns = ["--time", "date", "--label", "Occupancy", "--window", "10"]
+    assert main(["explain", str(tmp_path / "room.txt"), *columns, "--out", str(tmp_path)]) == 0
+    assert "13 series of up to 10 steps. Features: Light." in capsys.readouterr().out
+    scores = pd.read_csv(tmp_path / "scores.csv")
+    assert scores["value"].tolist() == [*range(100, 123), *range(100)]  # the held-out windows come first
+
+
+def stray_date(path):
+    table = ward().drop(columns="place").assign(t=lambda t: t.index % 4)
+    table.loc[0, "t"] = -100_000
+    table.to_csv(path, index=False)
+
+
+TOO_LARGE = {
+    "short cells": lambda path: path.write_text("id,t,y,v\n" + "11,12,1,13\n" * 1_000_000),
+    "packed cells": lambda path: pd.DataFrame(0, range(2_000_000), ["id", "t", "y", "v"]).to_parquet(path),
+    "a stray date": stray_date,
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as batch systems on Linux do")
+@pytest.mark.parametrize("cause", TOO_LARGE)
+def test_the_command_refuses_what_does_not_fit_under_a_memory_cap(cause, tmp_path, capsys):
+    TOO_LARGE[cause](tmp_path / "large")
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**29, before[1]))
+    try:
+        assert run(tmp_path / "large", "--step", "1") == 2
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)
+    assert "GB of memory is free" in capsys.readouterr().err

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['classifier_score', 'regression_score', 'save_figure', 'explain_table', 'listed_names', 'explain']
 
-# %% ../../nbs/19_cli/00_table.ipynb #038f7315
+# %% ../../nbs/19_cli/00_table.ipynb #8fa48c15
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import winordx as wx
-from ..core.checks import ceil_div, one_of
+from ..core.checks import FEATURES, STEPS, ceil_div, one_of, require_memory
 from ..core.series import Array, Split
 from ..datasets.dataset import Dataset, real_labels
 from ..models.classifiers import SavedModel, batch_size_for, labelled_outputs
@@ -30,7 +30,7 @@ from ..tables.frames import ColumnNames, Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/19_cli/00_table.ipynb #1ea84b88
+# %% ../../nbs/19_cli/00_table.ipynb #1df84c2a
 def _read(path: str, names: ColumnNames, encoding: str, decimal: str, **options: Any) -> Dataset:
     "The standardised series in a table file."
     is_wide = names.variable is None
@@ -39,7 +39,8 @@ def _read(path: str, names: ColumnNames, encoding: str, decimal: str, **options:
         columns += [*(names.features or ()), *names.static, *names.categorical]
     needed = [str(name) for name in dict.fromkeys(columns)]
     df, separator = read_table(Path(path), needed, encoding or None, is_wide and names.features is None)
-    df = df.astype({names.id: object})  # ids sort as text, in any kind of file
+    if names.id is not None:
+        df = df.astype({names.id: object})  # ids sort as text, in any kind of file
 
     mark = decimal or None
     if separator == ";":
@@ -54,14 +55,15 @@ def _read(path: str, names: ColumnNames, encoding: str, decimal: str, **options:
             )
     return data
 
-# %% ../../nbs/19_cli/00_table.ipynb #f5d11477
+# %% ../../nbs/19_cli/00_table.ipynb #25fe4bb3
 def _with_task(data: Dataset, label: str, declared_classes: bool) -> Dataset:
     "`data` with its classes named and numbered from 0, or as it is if the label is a quantity."
     words = data.train.classes
     values = np.union1d(real_labels(data.train), real_labels(data.test))
     if len(data.train) < 8:
         raise ValueError(
-            f"The table has {len(data.train) + len(data.test)} series. Training and testing take at least 10."
+            f"The table has {len(data.train) + len(data.test)} series. Training and testing take at least 10. "
+            "A long recording gives more with a shorter window=."
         )
     if len(trained_on := np.unique(real_labels(data.train))) == 1:
         value = words[trained_on[0]] if words else trained_on[0].item()
@@ -125,7 +127,27 @@ def regression_score(predictions: Array, labels: Array, training_mean: float, se
     score = f"a root mean squared error of {error:.3g} (always the training mean: {guessing_error:.3g})"
     return f"On {series} held-out series the model has {score}.{_POOR if error > 0.95 * guessing_error else ''}"
 
-# %% ../../nbs/19_cli/00_table.ipynb #a4dac19e
+# %% ../../nbs/19_cli/00_table.ipynb #c4ce698c
+_BYTES_A_TRAINED_STEP = 4_000  # the gates and states that a GRU keeps for its gradient
+_BYTES_A_SCORE = 200  # the results, and the table of them that is written
+
+
+def _check_size(data: Dataset) -> None:
+    "Raise before any training if the series are too large to train on or to explain."
+    series = len(data.train) + len(data.test)
+    _, steps, features = data.train.x.shape
+    longest = max(data.train, data.test, key=lambda part: part.lengths.max())
+    way_out = (
+        f"Series {longest.ids[longest.lengths.argmax()]} has {steps:,} steps. "
+        "Look for a wrong date in it, or pass a longer step= or a shorter window=."
+    )
+    STEPS.check(steps, way_out)
+    FEATURES.check(features, "List fewer with features=.")
+    inputs = features + sum(map(len, data.categories.values()))  # each code has an input of its own
+    training = max(batch_size_for(data.train), min(len(data.test), 64)) * steps * (_BYTES_A_TRAINED_STEP + 16 * inputs)
+    require_memory(training + series * steps * features * _BYTES_A_SCORE, "Training and explaining", way_out)
+
+
 def _trained(data: Dataset, epochs: int, seed: int, progress: bool) -> SavedModel:
     classes = data.train.classes
     if classes is None or data.categories or data.static is not None:
@@ -157,7 +179,7 @@ def _held_out(model: SavedModel, data: Dataset) -> tuple[str, Array]:
         interest = np.maximum.reduceat(interest, np.cumsum(test.lengths) - test.lengths)
     return score, interest
 
-# %% ../../nbs/19_cli/00_table.ipynb #e34e5f49
+# %% ../../nbs/19_cli/00_table.ipynb #cc10a77f
 def save_figure(figure: "Figure", path: Path) -> None:
     "Write `figure` to a file, and close it."
     import matplotlib.pyplot as plt
@@ -166,18 +188,20 @@ def save_figure(figure: "Figure", path: Path) -> None:
     plt.close(figure)
 
 
-def _write(report: Report, model: SavedModel, out: Path, score: str) -> None:
+def _write(report: Report, model: SavedModel, out: Path, score: str, quantity: str | None) -> None:
     print(f"\n{report}\n")
     about = "The model is a GRU that was trained on this table. The series shown in full were held out."
+    if quantity is not None:
+        about += f" Its output is the predicted {quantity}."
     report.to_html(out / "report.html", notes=[about, score])
-    save_figure(report.contributions.waterfall(0), out / "waterfall.png")
+    save_figure(report.contributions.waterfall(0, name=quantity), out / "waterfall.png")
     report.contributions.save(out / "contributions.wx")
     report.winit.to_csv(out / "scores.csv")
     report.winit.save(out / "explanation.wx")
     model.save(out / "model.wx")
     print(f"Wrote report.html, waterfall.png, contributions.wx, scores.csv, explanation.wx and model.wx to {out}")
 
-# %% ../../nbs/19_cli/00_table.ipynb #470bf975
+# %% ../../nbs/19_cli/00_table.ipynb #e6bb3c85
 def _joined(first: Split, second: Split) -> Split:
     arrays: dict[str, Any] = {
         field: np.concatenate([values, vars(second)[field]])
@@ -199,6 +223,7 @@ def explain_table(
 ) -> None:
     "Train a GRU on `data`, say how good it is, and write the explanations of all its series to `out`."
     data = _with_task(data, label, declared_classes)
+    _check_size(data)
     _describe(data, label)
     model = _trained(data, epochs, seed, progress)
     score, interest = _held_out(model, data)
@@ -217,9 +242,9 @@ def explain_table(
         seed=seed,
         progress=progress,
     )
-    _write(report, model, out, score)
+    _write(report, model, out, score, quantity=label if data.train.classes is None else None)
 
-# %% ../../nbs/19_cli/00_table.ipynb #00c925fc
+# %% ../../nbs/19_cli/00_table.ipynb #e3a850a2
 def listed_names(listed: str) -> tuple[str, ...]:
     "The names in an option that separates them by commas."
     return tuple(name for name in map(trimmed, listed.split(",")) if name)
@@ -233,14 +258,14 @@ def _step(text: str) -> float | str | None:
 
 def explain(
     path: str,  # a CSV, .xlsx or Parquet file
-    id: str = "",  # the column that says which series a row belongs to (required)
+    id: str = "",  # the column that says which series a row belongs to (required, unless --window is given)
     time: str = "",  # the column of numbers, times or dates (required)
     label: str = "",  # the column to predict: classes, or a quantity (required)
     features: str = "",  # the features, separated by commas; by default all other columns
     variable: str = "",  # in a long table: the column that names the feature
     value: str = "",  # in a long table: the column that holds its value
     step: str = "",  # resample to this spacing: a number, or for dates a length such as 1h
-    repeated: str = "",  # how to combine values of one time: mean, sum, min, max, first or last
+    repeated: str = "",  # how to combine rows of one time: mean, sum, min, max, first or last; or keep them all
     decimal: str = "",  # a point or a comma, where the file leaves it in doubt
     dayfirst: str = "",  # true or false, for dates such as 01/02/2024
     encoding: str = "",  # of a CSV file; by default UTF-8
@@ -248,16 +273,26 @@ def explain(
     seed: int = 0,  # for the held-out series, the training and the explanations
     static: str = "",  # the columns with one value for each series, such as age, separated by commas
     categorical: str = "",  # the columns whose numbers are codes, such as ward, separated by commas
+    window: int = 0,  # cut a long recording into series of so many steps; without --id, its end is held out
 ) -> None:
     "Train a model on a table of series, and write a report on it."
-    if not (id and time and label):
-        raise ValueError("Name the columns with --id, --time and --label.")
+    if not ((id or window) and time and label):
+        raise ValueError("Name the columns with --id, --time and --label. One long recording takes --window for --id.")
     chosen = listed_names(features) or None
     declared = listed_names(categorical)
-    names = ColumnNames(id, time, label, variable or None, value or None, chosen, listed_names(static), declared)
+    statics = listed_names(static)
+    names = ColumnNames(id or None, time, label, variable or None, value or None, chosen, statics, declared)
     is_day_first = one_of("--dayfirst", dayfirst.lower(), ("true", "false")) == "true" if dayfirst else None
     data = _read(
-        path, names, encoding, decimal, step=_step(step), repeated=repeated or None, dayfirst=is_day_first, seed=seed
+        path,
+        names,
+        encoding,
+        decimal,
+        step=_step(step),
+        window=window or None,
+        repeated=repeated or None,
+        dayfirst=is_day_first,
+        seed=seed,
     )
     Path(out).mkdir(parents=True, exist_ok=True)
     explain_table(data, Path(out), seed, label=label, declared_classes=label in declared)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNKNOWN', 'final_labels', 'real_labels', 'stratified_ranks', 'hold_out', 'Dataset', 'from_arrays']
 
-# %% ../../nbs/05_datasets/00_dataset.ipynb #0c7f782f
+# %% ../../nbs/05_datasets/00_dataset.ipynb #139db5ca
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from ..core.checks import positive, whole_number
+from ..core.checks import one_of, positive, whole_number
 from ..core.series import Array, Series, Split, as_split, card, numeric, pad_series, to_numpy
 
 # %% ../../nbs/05_datasets/00_dataset.ipynb #b5051a8f
@@ -138,7 +138,38 @@ class Dataset:
             table["measured"] = [f"{share:.0%}" for share in shares]
         return card(f"Dataset: {self.name}", facts, table)
 
-# %% ../../nbs/05_datasets/00_dataset.ipynb #b154b984
+# %% ../../nbs/05_datasets/00_dataset.ipynb #27efa4aa
+def _time_first(name: str, values: Any) -> Any:
+    "(series, feature, time), or a list of (feature, time), with time before the features. One feature needs no axis."
+    if isinstance(values, Split):
+        raise TypeError(f"{name} is a Split, which is (series, time, feature) already. Leave out layout=.")
+    if isinstance(values, list | tuple):
+        return [np.atleast_2d(numeric(f"{name}[{index}]", series)).T for index, series in enumerate(values)]
+    array = numeric(name, values)
+    if array.ndim not in (2, 3):
+        raise ValueError(f"With layout='bft', {name} must be (series, feature, time), got shape {array.shape}.")
+    return array[..., None] if array.ndim == 2 else np.ascontiguousarray(array.swapaxes(1, 2))
+
+
+def _numbered(y: Any) -> tuple[Any, tuple[str, ...] | None]:
+    "`y` with numbers in place of text and NaN for an empty label, and the name of each class. Numbers stay."
+    is_list_of_series = isinstance(y, list | tuple) and len(y) > 0 and np.ndim(y[0]) > 0
+    parts = [to_numpy(part) for part in y] if is_list_of_series else [to_numpy(y)]
+    if all(part.dtype.kind not in "OSUT" for part in parts):
+        return y, None
+    cells = np.concatenate([np.array(part, object).ravel() for part in (y if is_list_of_series else [y])])
+    texts = pd.Series([cell.decode() if isinstance(cell, bytes) else cell for cell in cells], dtype=object)
+    texts = texts.dropna().astype(str).str.strip().reindex(texts.index)
+    codes, classes = pd.factorize(texts.mask(texts == ""), sort=True)
+    as_numbers = pd.to_numeric(pd.Series(classes), errors="coerce")
+    if as_numbers.notna().all() and (as_numbers % 1).any():
+        raise ValueError(f"y holds quantities as text, such as {classes[0]!r}. Pass np.asarray(y, float).")
+    numbers = np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
+    pieces = np.split(numbers, np.cumsum([part.size for part in parts])[:-1])
+    shaped = [piece.reshape(part.shape) for piece, part in zip(pieces, parts)]
+    return shaped if is_list_of_series else shaped[0], tuple(classes)
+
+
 def _along_time(name: str, values: Any, data: Split) -> Array:
     "`values` as an array. A list with one entry for each step of each series is padded to match `data`."
     is_list_of_series = isinstance(values, list | tuple) and len(values) > 0 and np.ndim(values[0]) > 0
@@ -153,8 +184,9 @@ def _along_time(name: str, values: Any, data: Split) -> Array:
 
 def from_arrays(
     x: Series,  # (series, time, feature), or a list of series of different lengths
-    y: ArrayLike | None = None,  # the labels, (series,) or (series, time); needed only to train
+    y: ArrayLike | None = None,  # the labels as numbers or text, (series,) or (series, time); needed only to train
     *,
+    layout: str = "btf",  # of `x` and `truth`; "bft" for (series, feature, time), as aeon and sktime have it
     lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded; by default all are real
     feature_names: Sequence[str] | None = None,  # by default "feature 0", "feature 1" and so on
     ids: ArrayLike | None = None,  # (series,): a name for each; by default its row in `x`
@@ -171,15 +203,21 @@ def from_arrays(
         >>> x = np.random.default_rng(0).normal(size=(50, 24, 2))
         >>> wx.datasets.from_arrays(x, x[:, -1, 0] > 0, feature_names=["pulse", "pressure"]).test
         Split(10 series × 24 steps × 2 features)
+        >>> wx.datasets.from_arrays(x.swapaxes(1, 2), ["walk", "run"] * 25, layout="bft").test.classes
+        ('run', 'walk')
     """
+    if one_of("layout", layout, ("btf", "bft")) == "bft":
+        x = _time_first("x", x)
+        truth = None if truth is None else _time_first("truth", truth)
     data = as_split(x, lengths, feature_names)
     if y is not None:
-        y = _along_time("y", y, data)
+        labels, classes = _numbered(y)
+        y = _along_time("y", labels, data)
         if y.shape not in (data.x.shape[:1], data.x.shape[:2]):
             raise ValueError(f"y must have shape {data.x.shape[:1]} or {data.x.shape[:2]}, got {y.shape}.")
-        data = replace(data, y=y)
+        data = replace(data, y=y, classes=classes)
         if not np.isfinite(real_labels(data)).all():
-            raise ValueError("y holds NaN or infinity. Leave out the series that have no label.")
+            raise ValueError("y holds NaN, infinity or empty text. Leave out the series that have no label.")
     if truth is not None:
         truth = _along_time("truth", truth, data)
         if truth.shape != data.x.shape:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Column', 'MISSING_WORDS', 'STRAY_ROW', 'NUMBER', 'MOST_CLASSES', 'is_text', 'map_cells', 'trimmed', 'texts_of',
-           'first_of', 'refuse', 'check_spellings', 'as_names', 'as_number', 'decimal_mark', 'numbers', 'Values',
-           'read_values', 'read_labels']
+           'first_of', 'refuse', 'check_spellings', 'look_like_data', 'as_names', 'as_number', 'decimal_mark',
+           'numbers', 'Values', 'read_values', 'read_labels']
 
 # %% ../../nbs/06_tables/00_cells.ipynb #25d2c9f0
 import math
@@ -63,29 +63,40 @@ def refuse(column: Column, wrong: Any, reason: str) -> None:
     if wrong.any():
         raise ValueError(f"{first_of(column[wrong])}, {reason}")
 
-# %% ../../nbs/06_tables/00_cells.ipynb #1450d0d9
+# %% ../../nbs/06_tables/00_cells.ipynb #9d60e9b1
 def _bare(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).replace('"', "").strip(". ") or text
+    "`text` without wide letters, doubled spaces, stray periods and quotes, or the .0 of a whole number."
+    plain = " ".join(unicodedata.normalize("NFKC", text).replace('"', "").split())
+    return re.sub(r"^(\d+)\.0$", r"\1", plain).strip(". ") or text
 
 
-def check_spellings(texts: Column, way_out: str, case_may_matter: bool = False) -> None:
-    "Raise if two of `texts` differ only in case, in the width of their letters, or in a stray period or quote."
+def check_spellings(texts: Column, way_out: str | None, case_may_matter: bool = False) -> None:
+    "Raise if two of `texts` look like one thing. Without a `way_out` the caller vouches for them, so only warn."
     commonest_spelling: dict[str, str] = {}
     in_doubt = []
     for text in map(str, texts.value_counts().index):
-        usual = commonest_spelling.setdefault(_bare(text).casefold(), text)
+        usual = commonest_spelling.setdefault(_bare(text).casefold().lstrip("0"), text)
         if usual == text:
             continue
-        if text.casefold() == usual.casefold() and (case_may_matter or len(text) == 1):
+        differs_in_case = text.casefold() == usual.casefold() and (case_may_matter or len(text) == 1)
+        differs_in_zeros = len(_bare(text).casefold()) != len(_bare(usual).casefold())
+        if way_out is None or differs_in_case or differs_in_zeros:
             in_doubt.append((text, usual))
         else:
             refuse(texts, texts == text, f"and elsewhere {usual!r}. If they are the same, spell them alike. {way_out}")
     if in_doubt:
         text, usual = in_doubt[0]
-        warnings.warn(f"{first_of(texts[texts == text])}, and elsewhere {usual!r}. They are kept apart.", stacklevel=2)
+        seen = f"{first_of(texts[texts == text])}, and elsewhere {usual!r}."
+        warnings.warn(f"{seen} They are kept apart. If they are the same, spell them alike.", stacklevel=2)
 
 
 STRAY_ROW = "Fill it in, or remove the row if it is a note, units or a total."
+
+
+def look_like_data(names: Iterable[object]) -> bool:
+    "Whether a header is more likely a row of values: a third or more of its names are numbers, dates or times."
+    are_values = [bool(re.fullmatch(r"[-+.]?\d[-+\d.,:/ eETZ]*", str(name))) for name in names if name != ""]
+    return 0 < len(are_values) <= 3 * sum(are_values)
 
 
 def as_names(column: Column, what: str) -> Column:
@@ -160,7 +171,27 @@ def numbers(column: Column, decimal: str, advice: str = "") -> Column:
     refuse(column, np.isinf(floats), "which is not finite.")
     return pd.Series(floats, column.index, name=column.name)
 
-# %% ../../nbs/06_tables/00_cells.ipynb #4b6f8f82
+# %% ../../nbs/06_tables/00_cells.ipynb #f07ac356
+def _meaning(text: str, decimal: str) -> Decimal | str:
+    "What all the spellings of one category share."
+    if NUMBER[decimal].fullmatch(text) and not re.match(r"0\d|.*[eE][-+]?\d{3}", text):
+        return Decimal(text.translate(_TO_PYTHON[decimal]))
+    return " ".join(text.split())
+
+
+def _spelled_alike(texts: Column, decimal: str) -> Column:
+    "`texts`, with one spelling for each category."
+    shortest: dict[Decimal | str, str] = {}
+    spelling = {}
+    for text in sorted(texts.dropna().unique(), key=lambda text: (len(text), text)):
+        meaning = _meaning(text, decimal)
+        spelling[text] = shortest.setdefault(meaning, text)
+        if spelling[text] != text and isinstance(meaning, Decimal) and meaning != int(meaning):
+            advice = "If they differ, put a letter before each."
+            warnings.warn(f"Column {texts.name!r}: {text!r} is read as {spelling[text]!r}. {advice}", stacklevel=2)
+    return map_cells(spelling.get, texts)
+
+# %% ../../nbs/06_tables/00_cells.ipynb #96eb39d7
 class Values(NamedTuple):
     "A column as the numbers that a model reads."
 
@@ -172,26 +203,31 @@ _GAP_WORDS = MISSING_WORDS - {"none"}  # "none" is a fine name for a category
 _SMALL_CODE = re.compile(r"(0|[1-9][0-9]{0,3})(\.0)?")
 
 
-def _codes_of_categorical(column: Column) -> Values:
-    codes = np.where(column.isna(), np.nan, column.cat.codes)
-    return Values(codes, tuple(map(str, column.cat.categories)))
+def _codes_of_categorical(column: Column, decimal: str) -> Values:
+    spellings = _spelled_alike(texts_of(pd.Series(column.cat.categories, name=column.name)), decimal)
+    code_of_category, names = pd.factorize(spellings)
+    codes = np.append(code_of_category, -1)[column.cat.codes]  # pandas gives an empty cell the code -1
+    check_spellings(texts_of(column).where(lambda texts: texts.isin(names)), None)
+    return Values(np.where(codes < 0, np.nan, codes), tuple(names))
 
 
-def _alphabetical_codes(texts: Column) -> Values:
+def _alphabetical_codes(texts: Column, decimal: str, way_out: str | None = None) -> Values:
+    texts = _spelled_alike(texts, decimal)
+    check_spellings(texts, way_out)
     codes, names = pd.factorize(texts, sort=True)
     return Values(np.where(codes < 0, np.nan, codes), tuple(names))
 
 
-def _declared_codes(column: Column) -> Values:
-    texts = texts_of(column, _GAP_WORDS)
+def _declared_codes(column: Column, decimal: str = ".") -> Values:
+    texts = _spelled_alike(texts_of(column, _GAP_WORDS), decimal)
     if texts.notna().any() and all(map(_SMALL_CODE.fullmatch, texts.dropna().unique())):
         codes = texts.to_numpy(float, na_value=np.nan)
         return Values(codes, tuple(map(str, range(int(np.nanmax(codes)) + 1))))
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return _codes_of_categorical(column)
-    return _alphabetical_codes(texts)
+        return _codes_of_categorical(column, decimal)
+    return _alphabetical_codes(texts, decimal)
 
-# %% ../../nbs/06_tables/00_cells.ipynb #eff85a38
+# %% ../../nbs/06_tables/00_cells.ipynb #d69cf919
 _MOST_UNDECLARED_CATEGORIES = 50
 _BEGINS_LIKE_A_NUMBER = re.compile(r"\W*\d")
 
@@ -201,7 +237,7 @@ def _is_number(cell: object) -> bool:
     return any(value is not None and not math.isnan(value) for value in values)
 
 
-def _undeclared_codes(column: Column) -> Values:
+def _undeclared_codes(column: Column, decimal: str) -> Values:
     texts = texts_of(column, _GAP_WORDS)
     distinct = texts.dropna().unique()
     if len(distinct) > _MOST_UNDECLARED_CATEGORIES:
@@ -209,27 +245,27 @@ def _undeclared_codes(column: Column) -> Values:
             f"{first_of(texts.dropna())}, which is not a number, and {len(distinct) - 1:,} other texts. "
             "If they are categories, name it in categorical=. Otherwise correct it, or leave it out with features=."
         )
-    check_spellings(texts, "If they differ, name the column in categorical=.")
+    codes = _alphabetical_codes(texts, decimal, "If they differ, name the column in categorical=.")
     if len(distinct) > 0 and all(map(_BEGINS_LIKE_A_NUMBER.match, distinct)):
         warnings.warn(
             f"{first_of(texts.dropna())}, which is read as one of {len(distinct)} categories. "
             "If they are quantities, write them as plain numbers. If not, name the column in categorical=.",
             stacklevel=2,
         )
-    return _alphabetical_codes(texts)
+    return codes
 
 
 def read_values(column: Column, decimal: str, declared: bool) -> Values:
     "The numbers or the category codes in a feature's cells."
     if declared:
-        return _declared_codes(column)
+        return _declared_codes(column, decimal)
     if is_text(column) and not any(map(_is_number, column)):
         is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
-        return _codes_of_categorical(column) if is_categorical else _undeclared_codes(column)
+        return _codes_of_categorical(column, decimal) if is_categorical else _undeclared_codes(column, decimal)
     advice = "Correct it, name the feature in categorical= if it holds categories, or leave it out with features=."
     return Values(numbers(column, decimal, advice).to_numpy())
 
-# %% ../../nbs/06_tables/00_cells.ipynb #248bf9bb
+# %% ../../nbs/06_tables/00_cells.ipynb #a9297dd4
 MOST_CLASSES = 20
 
 
@@ -242,9 +278,9 @@ def _are_quantities(texts: Column, decimal: str) -> bool:
 def read_labels(column: Column, decimal: str, declared: bool) -> Values:
     "Labels as numbers, with the names of the classes if they were words."
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return _codes_of_categorical(column)
+        return _codes_of_categorical(column, decimal)
     if declared:
-        return _alphabetical_codes(texts_of(column))
+        return _alphabetical_codes(texts_of(column), decimal)
     if column.dtype.kind in "biuf":
         return Values(numbers(column, decimal).to_numpy())
 
@@ -253,5 +289,4 @@ def read_labels(column: Column, decimal: str, declared: bool) -> Values:
     if are_numbers or _are_quantities(texts, decimal):
         advice = "Correct it, or name the label in categorical= if it holds classes."
         return Values(numbers(column.where(texts.notna().to_numpy()), decimal, advice).to_numpy())
-    check_spellings(texts, "If they differ, name the label in categorical=.")
-    return _alphabetical_codes(texts)
+    return _alphabetical_codes(texts, decimal, "If they differ, name the label in categorical=.")

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Sheet', 'read_table']
 
-# %% ../../nbs/06_tables/03_files.ipynb #002c8c9a
+# %% ../../nbs/06_tables/03_files.ipynb #0dd02caf
 import csv
+import importlib
 import io
 import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,9 +21,9 @@ import numpy as np
 import pandas as pd
 
 from ..core.checks import require_memory
-from .cells import Column, texts_of, trimmed
+from .cells import NUMBER, Column, look_like_data, texts_of, trimmed
 
-# %% ../../nbs/06_tables/03_files.ipynb #806d7358
+# %% ../../nbs/06_tables/03_files.ipynb #7ca6dbb8
 _HEADER_ROWS = 100  # how far down the header may be
 
 
@@ -34,11 +36,21 @@ def _header_names(cells: Iterable[object], needed: Sequence[str]) -> list[str]:
 
 def _find_header(path: Path, candidates: Iterable[list[str]], needed: Sequence[str]) -> int:
     "The position of the first of `candidates` that has all the needed names."
+
+    def likeness(row: list[str]) -> tuple[int, bool, int]:
+        return len(set(row) & set(needed)), len(row) > 1 and not look_like_data(row), len(row)
+
     closest: list[str] = []
     for position, names in enumerate(candidates):
         if set(needed) <= set(names):
             return position
-        closest = max(closest, names, key=lambda row: (len(set(row) & set(needed)), len(row)))
+        closest = max(closest, names, key=likeness)
+    if look_like_data(closest) and not set(closest) & set(needed):
+        cells = [cell[:40] for cell in closest if cell]
+        raise ValueError(
+            f"{path} seems to have no header: its rows hold values, such as {cells[:8]}. "
+            f"Add a first line that names all its columns, with {', '.join(needed)} among them."
+        )
     missing = ", ".join(repr(name) for name in needed if name not in closest)
     seen = (
         f"Its header seems to be {[name[:40] for name in closest[:50]]}." if any(closest) else "It seems to be empty."
@@ -67,8 +79,10 @@ def _check_unnamed(path: Path, table: pd.DataFrame) -> None:
             raise ValueError(f"{seen} Name it, remove it, or list the features with features=.")
         warnings.warn(f"{seen} It is taken for the names of the rows, and left out.", stacklevel=2)
 
-# %% ../../nbs/06_tables/03_files.ipynb #c088ebe9
+# %% ../../nbs/06_tables/03_files.ipynb #8726c77a
 def _split(lines: Iterable[str], separator: str) -> Any:
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
@@ -98,7 +112,7 @@ def _rows(path: Path, lines: list[str], start: int, separator: str, width: int) 
         ) from error
     return rows
 
-# %% ../../nbs/06_tables/03_files.ipynb #14311a63
+# %% ../../nbs/06_tables/03_files.ipynb #e4dec4c2
 def _check_widths(path: Path, rows: Mapping[int, list[str]], width: int) -> None:
     lengths = Counter(map(len, rows.values()))
     usual = max(lengths, key=lengths.__getitem__, default=width)
@@ -106,7 +120,11 @@ def _check_widths(path: Path, rows: Mapping[int, list[str]], width: int) -> None
     in_doubt = []
     for line, cells in rows.items():
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-            raise ValueError(f"Line {line} of {path} has {len(cells)} cells, but its header names {width} columns.")
+            lacks_a_name = list(lengths) == [width + 1]
+            hint = " So has every line. Add the name that the header lacks, in its place." if lacks_a_name else ""
+            raise ValueError(
+                f"Line {line} of {path} has {len(cells)} cells, but its header names {width} columns.{hint}"
+            )
         may_have_gained = len(cells) > usual and (last_has_gaps or not all(cell.strip() for cell in cells[:width]))
         may_have_lost = len(cells) < usual and not cells[width - 1].strip()
         if may_have_gained or may_have_lost:
@@ -120,7 +138,19 @@ def _check_widths(path: Path, rows: Mapping[int, list[str]], width: int) -> None
             stacklevel=2,
         )
 
-# %% ../../nbs/06_tables/03_files.ipynb #0ded8ebf
+# %% ../../nbs/06_tables/03_files.ipynb #60a378b5
+def _has_row_names(rows: Mapping[int, list[str]], lines: list[str], width: int, begins_with_key: bool) -> bool:
+    "Whether each row begins with a row number that the header has no place for."
+    if len(rows) < 2 or any(len(cells) != width + 1 for cells in rows.values()):
+        return False
+    has_last_column = any(cells[-1].strip() for cells in rows.values())
+    if not has_last_column or not _numbers_the_rows(pd.Series([cells[0] for cells in rows.values()])):
+        return False
+    are_quoted = all(lines[line - 1].startswith('"') for line in rows)
+    precede_a_key = begins_with_key and not any(NUMBER["."].fullmatch(cells[1].strip()) for cells in rows.values())
+    return are_quoted or precede_a_key
+
+# %% ../../nbs/06_tables/03_files.ipynb #cc5a6a34
 _SEPARATORS = ",;\t|"
 
 
@@ -139,7 +169,9 @@ def _read_csv(path: Path, needed: Sequence[str], encoding: str | None = None) ->
         way_out = "Name its encoding, as in --encoding cp1252, or --encoding utf-16 for Excel's Unicode Text."
         raise ValueError(f"{path} cannot be decoded ({error}). {way_out}") from error
     lines = list(io.StringIO(text.removeprefix("\ufeff")))  # spreadsheets begin UTF-8 with this mark
-    splits = [(number, separator) for number in range(min(_HEADER_ROWS, len(lines))) for separator in _SEPARATORS]
+    top = lines[:_HEADER_ROWS]
+    splits = [(number, separator) for number in range(len(top)) for separator in _SEPARATORS]
+    splits += [(number, " ") for number, line in enumerate(top) if not set(line) & set(",;|")]
 
     def names_in(number: int, separator: str) -> list[str]:
         try:
@@ -151,6 +183,8 @@ def _read_csv(path: Path, needed: Sequence[str], encoding: str | None = None) ->
     names = names_in(header_line, separator)
     width = max(position for position, name in enumerate(names) if name) + 1
     rows = _rows(path, lines, header_line + 1, separator, width)
+    if _has_row_names(rows, lines, width, begins_with_key=names[0] in needed):
+        rows = {line: cells[1:] for line, cells in rows.items()}
     _check_widths(path, rows, width)
     cells = [row[:width] for row in rows.values()]
     return Sheet(pd.DataFrame(cells, pd.Index(list(rows), name="line"), names[:width], dtype=object), separator)
@@ -208,8 +242,30 @@ def _workbook(path: Path, needed: Sequence[str]) -> pd.DataFrame:
             )
     return _below_header(path, sheets[title], candidates[title, row], row)
 
-# %% ../../nbs/06_tables/03_files.ipynb #495ec206
-_MEMORY_PER_BYTE = 20
+# %% ../../nbs/06_tables/03_files.ipynb #00ec76ef
+_BYTES_A_CELL = 100  # a Python object, and the lists and arrays that point to it
+_BYTES_A_ROW = 500  # its own lists, and the ids, times and places that are made of it
+
+
+def _text_bytes(path: Path) -> int:
+    "The memory that reading a text file takes."
+    cells = rows = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            rows += max(block.count(b"\n"), block.count(b"\r"))
+            cells += max(len(block.split()), *(block.count(separator.encode()) for separator in _SEPARATORS))
+    return 8 * path.stat().st_size + _BYTES_A_CELL * cells + _BYTES_A_ROW * rows
+
+
+def _workbook_bytes(path: Path) -> int:
+    with _read_by("openpyxl", path, "an .xlsx workbook"), zipfile.ZipFile(path) as archive:
+        return 8 * sum(part.file_size for part in archive.infolist())  # a cell is about 30 bytes of XML
+
+
+def _parquet_bytes(path: Path) -> int:
+    with _read_by("pyarrow", path, "Parquet"):
+        sizes = importlib.import_module("pyarrow.parquet").read_metadata(path)
+    return int(sizes.num_rows * (_BYTES_A_ROW // 2 + 64 * sizes.num_columns))
 
 
 def read_table(path: Path, needed: Sequence[str], encoding: str | None = None, all_are_features: bool = True) -> Sheet:
@@ -223,11 +279,12 @@ def read_table(path: Path, needed: Sequence[str], encoding: str | None = None, a
     if encoding is not None and (is_workbook or is_parquet):
         raise ValueError(f"encoding= is for text files, and {path} is not one.")
 
+    bytes_for = _parquet_bytes if is_parquet else _workbook_bytes if is_workbook else _text_bytes
+    way_out = "Keep fewer series or columns." if is_parquet else "Save it as Parquet, or keep fewer series or columns."
+    require_memory(bytes_for(path), f"Reading {path}", way_out)
     if is_parquet:
         table, separator = Sheet(_parquet(path, needed))
     else:
-        way_out = "Save the table as Parquet, or keep fewer series or columns."
-        require_memory(_MEMORY_PER_BYTE * path.stat().st_size, f"Reading {path}", way_out)
         table, separator = Sheet(_workbook(path, needed)) if is_workbook else _read_csv(path, needed, encoding)
     if all_are_features:
         _check_unnamed(path, table)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Texts', 'ColumnNames', 'Cells', 'Table', 'from_frame']
 
-# %% ../../nbs/06_tables/02_frames.ipynb #31d1d3c0
+# %% ../../nbs/06_tables/02_frames.ipynb #b4de50ac
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,7 +17,7 @@ import pandas as pd
 
 from ..core.checks import one_of, positive, whole_number
 from ..core.features import carry_forward, standardised
-from ..core.series import Array, Split, check_names
+from ..core.series import Array, Split, arrays_of, check_names
 from ..datasets.dataset import UNKNOWN, Dataset, hold_out
 from winordx.tables.cells import (
     Column,
@@ -27,19 +27,20 @@ from winordx.tables.cells import (
     decimal_mark,
     first_of,
     is_text,
+    look_like_data,
     read_labels,
     read_values,
     refuse,
     texts_of,
 )
-from .times import Steps, check_no_midnight, read_times
+from .times import Steps, check_no_midnight, check_not_dates, read_times
 
-# %% ../../nbs/06_tables/02_frames.ipynb #dc0bdcc1
+# %% ../../nbs/06_tables/02_frames.ipynb #914c451d
 @dataclass(frozen=True)
 class ColumnNames:
     "The names that a caller gave. `from_frame` describes each."
 
-    id: Hashable
+    id: Hashable | None
     time: Hashable
     label: Hashable | None = None
     variable: Hashable | None = None
@@ -68,12 +69,26 @@ def _name_list(argument: str, names: Sequence[Hashable] | None) -> tuple[Hashabl
         raise TypeError(f"{argument} must be a list of names, got the single string {names!r}.")
     return () if names is None else tuple(dict.fromkeys(names))
 
-# %% ../../nbs/06_tables/02_frames.ipynb #234c4035
+# %% ../../nbs/06_tables/02_frames.ipynb #73abc02e
 class Cells(NamedTuple):
     "All that a table says about one input."
 
     column: Column
     rows: Array  # the position of each cell's row in the table
+
+
+def _is_left_by_separators(df: pd.DataFrame, name: Hashable) -> bool:
+    "Whether a column has neither a name nor values, as `pandas.read_csv` makes of a separator that ends each line."
+    has_no_name = isinstance(name, int) or str(name).startswith("Unnamed: ")
+    return has_no_name and bool(df[name].isna().to_numpy().all())
+
+
+def _hint_for_reading(columns: Sequence[Hashable]) -> str:
+    if len(columns) == 1:
+        return r" If its file is split by spaces, read it with sep=r'\s+', and with header=None if it has no header."
+    if all(isinstance(name, str) for name in columns) and look_like_data(columns):
+        return " Its file seems to have no header. Read it with header=None, and give the columns by number."
+    return ""
 
 
 class Table:
@@ -82,7 +97,8 @@ class Table:
     def __init__(self, df: pd.DataFrame, names: ColumnNames) -> None:
         if not isinstance(df, pd.DataFrame):
             raise TypeError(f"df must be a pandas DataFrame, got {type(df).__name__}.")
-        levels = [name for name in df.index.names if name in (names.id, names.time) and name not in df.columns]
+        keys = {names.id, names.time} - {None}
+        levels = [name for name in df.index.names if name in keys and name not in df.columns]
         self.df = df.reset_index(levels).reset_index(drop=True) if levels else df
         self.names = names
         for role, name in names.roles.items():
@@ -93,6 +109,7 @@ class Table:
         others: list[Hashable]
         if names.variable is None:
             others = [name for name in self.df.columns if name not in {*names.roles.values(), *names.static}]
+            others = [name for name in others if not _is_left_by_separators(self.df, name)]
             self.features = self._columns("features", others if names.features is None else names.features)
             self.static = self._columns("static", names.static)
         else:
@@ -123,7 +140,8 @@ class Table:
         for name in wanted:
             if counts[name] != 1:
                 found = f"{counts[name] or 'no'} columns named {name!r}"
-                raise ValueError(f"{argument}: the table has {found}. It has {list(self.df.columns)}.")
+                columns = list(self.df.columns)
+                raise ValueError(f"{argument}: the table has {found}. It has {columns}.{_hint_for_reading(columns)}")
         rows = np.arange(len(self.df))
         return {name: Cells(self.df[name], rows) for name in wanted}
 
@@ -142,7 +160,7 @@ def _chosen(variables: dict[Hashable, Cells], argument: str, names: Sequence[Has
         raise ValueError(f"{argument} names {unknown[0]!r}, which is not among the variables {list(variables)[:50]}.")
     return {name: variables[name] for name in names}
 
-# %% ../../nbs/06_tables/02_frames.ipynb #fc5e5950
+# %% ../../nbs/06_tables/02_frames.ipynb #93606473
 class _Reading:
     "How every column of one table is read."
 
@@ -151,16 +169,20 @@ class _Reading:
     ) -> None:
         df, names = table.df, table.names
         self.names = names
-        self.repeated = repeated
+        self.repeated = None if repeated == "keep" else repeated
+        self.merges_unasked = repeated is None and step is None
+        self.time_column = df[names.time]
         self.decimal = table.decimal(decimal)
-        ids = as_names(df[names.id], "an id")
+        ids = pd.Series(0, df.index, name="Series") if names.id is None else as_names(df[names.id], "an id")
         if is_text(ids):
             check_spellings(ids, "If they differ, rename one.", case_may_matter=True)
-        times = read_times(df[names.time], self.decimal, dayfirst)
+        times = read_times(self.time_column, self.decimal, dayfirst)
+        series = [ids] if names.variable is None else [ids, as_names(df[names.variable], "the name of a feature")]
         if times.is_clock:
-            series = [ids] if names.variable is None else [ids, df[names.variable]]
-            check_no_midnight(df[names.time], times.instants, series)
-        self.steps = Steps(ids, times, step, len(table.features))
+            check_no_midnight(self.time_column, times.instants, series)
+        elif times.instants.dtype.kind in "if":
+            check_not_dates(self.time_column, times.instants, series)
+        self.steps = Steps(ids, times, step, len(table.features), series if repeated == "keep" else None)
 
     def values(self, name: Hashable, cells: Cells, argument: str) -> tuple[Column, tuple[str, ...] | None]:
         "An input's numbers, by the positions of their rows, and the text of each code if they are codes."
@@ -169,10 +191,41 @@ class _Reading:
             raise ValueError(f"The feature {name!r} has no values. Leave it out with {argument}=.")
         return pd.Series(numbers, cells.rows, name=name), texts
 
-# %% ../../nbs/06_tables/02_frames.ipynb #430551f9
+# %% ../../nbs/06_tables/02_frames.ipynb #eef2c787
 _COMBINING = ("mean", "sum", "min", "max", "first", "last")
 _HOW_TO_COMBINE = f"say how to combine them with repeated=: one of {_COMBINING}."
+_HOW_TO_KEEP = "To make each row a step of its own, pass repeated='keep' and no step=."
 Texts = dict[str, tuple[str, ...]]  # by the name of an input: the text of each code
+
+
+class _RepeatedRows:
+    "Finds the rows that say nothing which an earlier row of their moment has not said."
+
+    def __init__(self, reading: _Reading) -> None:
+        self.times = reading.time_column
+        self.moments = reading.steps.moment_of_row
+        self.has_value = np.zeros(len(self.times), bool)
+        self.has_category = np.zeros(len(self.times), bool)
+        self.has_news = np.zeros(len(self.times), bool)
+
+    def add(self, values: Column, are_codes: bool) -> None:
+        "Take in a feature that has no two different values at one moment."
+        rows = values.dropna().index.to_numpy()
+        self.has_value[rows] = True
+        self.has_category[rows] |= are_codes
+        self.has_news[rows] |= ~pd.Index(self.moments[rows]).duplicated()
+
+    def check(self) -> None:
+        repeats = self.has_value & ~self.has_news
+        repeats_by_moment = np.bincount(self.moments, repeats)
+        news_by_moment = np.bincount(self.moments, self.has_news)
+        is_copy = len(news_by_moment) > 1 and np.array_equal(repeats_by_moment, news_by_moment)
+        if is_copy or not repeats.any():
+            return
+        reason = "in a row that repeats the time and the values of an earlier one."
+        way_out = f"If it is a slip, pass repeated='first'. {_HOW_TO_KEEP}"
+        refuse(self.times, repeats & self.has_category, f"{reason} {way_out}")
+        warnings.warn(f"{first_of(self.times[repeats])}, {reason} They are read as one. {way_out}", stacklevel=4)
 
 
 def _features(reading: _Reading, features: Mapping[Hashable, Cells]) -> tuple[Array, Texts]:
@@ -180,15 +233,20 @@ def _features(reading: _Reading, features: Mapping[Hashable, Cells]) -> tuple[Ar
     steps = reading.steps
     x = np.empty((*steps.times.shape, len(features)))
     categories = {}
+    repeated_rows = _RepeatedRows(reading)
     for index, (name, cells) in enumerate(features.items()):
         values, texts = reading.values(name, cells, "features")
         if texts is None:
-            x[..., index] = steps.over_time(values, reading.repeated, reading.repeated or "mean", _HOW_TO_COMBINE)
+            way_out = f"{_HOW_TO_COMBINE} {_HOW_TO_KEEP}"
+            x[..., index] = steps.over_time(values, reading.repeated, reading.repeated or "mean", way_out)
         else:
             choice = reading.repeated if reading.repeated in ("first", "last") else None
-            way_out = "choose between categories with repeated='first' or repeated='last'."
+            way_out = f"choose between categories with repeated='first' or repeated='last'. {_HOW_TO_KEEP}"
             x[..., index] = steps.over_time(values, choice, choice or "last", way_out)
             categories[str(name)] = texts
+        repeated_rows.add(values, are_codes=texts is not None)
+    if reading.merges_unasked:
+        repeated_rows.check()
     return x, categories
 
 # %% ../../nbs/06_tables/02_frames.ipynb #aab04737
@@ -276,14 +334,16 @@ def _with_labels(data: Split, reading: _Reading, column: Column) -> Split:
     are_whole = (y % 1 == 0).all() and np.abs(y).max() < 2**63
     return replace(data, y=y.astype(np.int64) if are_whole else y, classes=classes)
 
-# %% ../../nbs/06_tables/02_frames.ipynb #a1d9b608
-def _raw(part: Split, fill: str | None) -> Array:
-    return np.where(part.real[..., None], carry_forward(part.x) if fill else part.x, np.nan)
+# %% ../../nbs/06_tables/02_frames.ipynb #20b2e301
+def _carried(data: Split, fill: str | None) -> Split:
+    "`data` with its `raw` values, and with what was `measured`."
+    raw = np.where(data.real[..., None], carry_forward(data.x) if fill else data.x, np.nan)
+    return replace(data, x=raw, raw=raw, measured=~np.isnan(data.x))
 
 
 def _filled(part: Split, train: Split, categories: Texts, fill: str | None, standardise: bool) -> Split:
-    raw = _raw(part, fill)
-    training_values = _raw(train, fill)
+    raw = part.x
+    training_values = train.x
     if standardise:
         x = standardised(raw, training_values)
     else:
@@ -295,13 +355,44 @@ def _filled(part: Split, train: Split, categories: Texts, fill: str | None, stan
     if fill is None:
         x[np.isnan(raw)] = np.nan
     x[~part.real] = 0
-    return replace(part, x=x, raw=raw, measured=~np.isnan(part.x))
+    return replace(part, x=x)
 
-# %% ../../nbs/06_tables/02_frames.ipynb #c712c428
+# %% ../../nbs/06_tables/02_frames.ipynb #b440c629
+def _windows(data: Split, window: int, has_ids: bool) -> Split:
+    "The series of `data` in consecutive pieces, whose `subjects` are the ids that they came from."
+    counts = (data.lengths + window - 1) // window
+    series = np.repeat(np.arange(len(data)), counts)
+    number = np.concatenate([np.arange(count) for count in counts])
+    lengths = np.minimum(data.lengths[series] - number * window, window)
+    steps = (number * window)[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+    arrays: dict[str, Any] = {
+        field: array[series] if array.ndim == 1 else array[series[:, None], steps]
+        for field, array in arrays_of(data).items()
+    }
+    arrays |= {"lengths": lengths, "ids": number}
+    if has_ids:
+        subjects = data.ids[series]
+        arrays |= {"subjects": subjects, "ids": np.array([f"{name}/{k}" for name, k in zip(subjects, number)])}
+    windows = replace(data, **arrays)
+    raw = np.where(windows.real[..., None], windows.x, np.nan)
+    return replace(windows, x=raw, raw=raw, measured=arrays["measured"] & windows.real[..., None])
+
+
+def _hold_out_end(windows: Split, fraction: float) -> tuple[Split, Split]:
+    if len(windows) < 2:
+        raise ValueError(
+            f"Without id= the table is one series, and its {windows.lengths[0]:,} steps leave none to hold out. "
+            "Name its ids with id=, cut it with a shorter window=, or pass test_fraction=None."
+        )
+    ends = np.cumsum(windows.lengths)
+    count = int(np.abs(ends[:-1] - (1 - fraction) * ends[-1]).argmin()) + 1  # by steps, since the last may be short
+    return windows[:count], windows[count:]
+
+# %% ../../nbs/06_tables/02_frames.ipynb #f2cdd250
 def from_frame(
     df: pd.DataFrame,  # wide, with a column for each feature, or long, with a row for each measurement
     *,
-    id: Hashable,  # the column that says which series a row belongs to
+    id: Hashable | None = None,  # the column that says which series a row belongs to; None for one long recording
     time: Hashable,  # the column of numbers, durations or dates, also as text
     label: Hashable | None = None,  # the column to predict, for each series or for each step; needed only to train
     features: Sequence[Hashable] | None = None,  # in the model's order; by default all other columns, or all variables
@@ -310,7 +401,8 @@ def from_frame(
     variable: Hashable | None = None,  # in a long table: the column that names the feature
     value: Hashable | None = None,  # in a long table: the column that holds its value
     step: Any = None,  # resample to this spacing: a number, or for dates a length such as "1h"; None keeps each time
-    repeated: str | None = None,  # combines values of one time or bin: "mean", "sum", "min", "max", "first" or "last"
+    window: int | None = None,  # cut into consecutive series of so many steps; without `id`, the last are the test part
+    repeated: str | None = None,  # rows of one time or bin: "mean", "sum", "min", "max", "first", "last", or "keep" all
     fill: str | None = "carry",  # a gap takes the last value, or else the training mean; None leaves NaN
     standardise: bool = False,  # scale each feature by the training part; plots keep the original units
     decimal: str | None = None,  # "." or ",", for numbers held as text; by default what the table proves
@@ -322,16 +414,25 @@ def from_frame(
 
     Series are sorted by id and steps by time, and words become category codes. The splits keep the ids, the times and
     the original values, so results show them. Without `repeated`, a bin holds its mean, and two different values at
-    one time are an error. What can be read in two ways is refused, with the cell at fault and the argument that
-    settles it. For series that are arrays already, use `from_arrays`.
+    one time are an error. For a log of events, `repeated="keep"` makes each row a step, in the order of the rows. What
+    can be read in two ways is refused, with the cell at fault and the argument that settles it. For series that are
+    arrays already, use `from_arrays`.
 
     Example:
         >>> df = pd.DataFrame({"patient": ["a", "a", "b"], "hour": [2, 0, 0], "pulse": [120, 70, 88]})
         >>> stays = wx.datasets.from_frame(df, id="patient", time="hour", step=1, test_fraction=None)
         >>> stays.test.x[0, :, 0].tolist()
         [70.0, 70.0, 120.0]
+        >>> room = pd.DataFrame({"minute": range(600), "light": np.arange(600) % 7})
+        >>> wx.datasets.from_frame(room, time="minute", window=60).test.times[:, 0].tolist()
+        [480, 540]
     """
-    repeated = None if repeated is None else one_of("repeated", repeated, _COMBINING)
+    repeated = None if repeated is None else one_of("repeated", repeated, (*_COMBINING, "keep"))
+    if repeated == "keep" and step is not None:
+        raise ValueError(
+            f"repeated='keep' makes each row a step, but step={step!r} puts rows into bins. Leave one out."
+        )
+    window = None if window is None else whole_number("window", window)
     fill = None if fill is None else one_of("fill", fill, ["carry"])
     chosen = None if features is None else _name_list("features", features)
     declared = _name_list("categorical", categorical)
@@ -347,9 +448,15 @@ def from_frame(
     if label is not None:
         data = _with_labels(data, reading, table.df[label])
 
+    data = _carried(data, fill)
+    if window is not None:
+        data = _windows(data, min(window, x.shape[1]), has_ids=id is not None)
+
     train = test = data
     if test_fraction is not None:
-        train, test = hold_out(data, positive("test_fraction", test_fraction, 1), whole_number("seed", seed, 0))
+        fraction = positive("test_fraction", test_fraction, 1)
+        seed = whole_number("seed", seed, 0)
+        train, test = _hold_out_end(data, fraction) if id is None else hold_out(data, fraction, seed)
     parts = [_filled(part, train, categories, fill, standardise) for part in (train, test)]
     for name in categories:
         if fill and np.isnan(x[:, 0, names.index(name)]).any():  # some series begin without it
@@ -357,4 +464,7 @@ def from_frame(
     if not table.static:
         return Dataset(*parts, categories=categories)
     by_series, static_categories = _static(reading, table.static)
+    if window is not None:
+        sources = np.zeros(len(data), int) if data.subjects is None else data.subjects
+        by_series = by_series.loc[sources].set_axis(data.ids)
     return Dataset(*parts, static=by_series, categories=categories | static_categories)
