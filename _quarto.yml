@@ -42,6 +42,8 @@ website:
         contents: 09_winit/*.ipynb
       - section: Games
         contents: 10_games/*.ipynb
+      - section: Text
+        contents: 11_text/*.ipynb
       - section: OrdShap
         contents: 13_ordshap/*.ipynb
       - section: Contributions

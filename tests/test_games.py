@@ -10,8 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from winordx.ordshap import Game, solve
-from winordx.ordshap.estimates import summary_weights
-from winordx.ordshap.exact import exact_calls, literal_gamma
+from winordx.ordshap.exact import exact_calls, literal_gamma, summary_weights
 from winordx.paper.estimators import SHAPES, closed_form_game, network_game, seven_players
 
 SAMPLERS = [{"method": "mc"}, {"method": "ls"}, {"permutations": 1}, {"permutations": 2}, {"permutations": 3}]
@@ -266,6 +265,15 @@ def test_sampled_placements_find_a_motif_and_change_no_other_number():
     assert_array_equal(found.value, solve(game).value)
 
 
+@pytest.mark.parametrize("options", [{}, {"budget": 200}, {"method": "ls"}, {"tol": 0.3, "placement": True}])
+@pytest.mark.parametrize("players", [3, 10])
+def test_a_game_can_be_solved_again(players, options):
+    game = Game(random_function(players, 0), players)
+    first, second = solve(game, **options), solve(game, **options)
+    assert first.calls == second.calls
+    assert_array_equal([first.value, first.position], [second.value, second.position])
+
+
 def test_too_many_players_are_refused_before_any_call():
     with pytest.raises(ValueError, match=r"50,000 players.*block="):
         solve(Game(lambda z, place: pytest.fail("called"), 50_000))
@@ -275,6 +283,7 @@ def test_too_many_players_are_refused_before_any_call():
     "function, options, message",
     [
         (lambda z, place: z.sum(), {}, "one number for each of its 2 rows"),
+        (lambda z, place: z * place, {}, "one number for each row, but returns 4"),
         (lambda z, place: np.where(z[:, 2], np.inf, 0), {}, "returned inf"),
         (lambda z, place: z.sum(1), {"method": "kernel"}, "method='kernel' is not known"),
         (lambda z, place: z.sum(1), {"method": "mc", "permutations": 4}, "permutations= is for regression"),

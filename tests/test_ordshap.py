@@ -15,9 +15,9 @@ from zoo import D, H, Net, gru, logits, plain, series
 import winordx as wx
 from winordx.calling.binding import bind
 from winordx.core.inputs import as_inputs
-from winordx.ordshap.games import Rows
-from winordx.ordshap.players import share_out
-from winordx.ordshap.removal import ModelGames
+from winordx.games.model_game import ask_together
+from winordx.ordshap.explainer import SeriesPlan, moving_players
+from winordx.ordshap.solving import Solver
 
 
 @pytest.fixture
@@ -344,7 +344,7 @@ def test_series_share_the_calls_of_the_model(model):
     batches = []
     model.register_forward_pre_hook(lambda _, given: batches.append(len(given[0])))
     order = wx.OrdShap(model, baseline=0.0).attribute(x)
-    assert batches[-2:] == [30 * 2, 30 * 33] and sum(batches) == order.calls.sum() + order.meta["probe_calls"]
+    assert batches[-1] == 30 * 34 and sum(batches) == order.calls.sum() + order.meta["probe_calls"]
     same_scores(order[[17]], wx.OrdShap(model, baseline=0.0).attribute(x[17:18]))
 
 
@@ -373,9 +373,10 @@ class AsOnADevice(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         comes_back = function is torch.Tensor.cpu
-        self.transfers += comes_back
+        source = args[0][0] if function is torch.stack else args[0] if args else None
+        self.transfers += comes_back and id(source) not in self.on_host
         for tensor in filter(torch.is_tensor, result if isinstance(result, tuple) else [result]):
-            if comes_back or (args and id(args[0]) in self.on_host):
+            if comes_back or id(source) in self.on_host:
                 self.on_host[id(tensor)] = tensor
             else:
                 assert tensor.dtype != torch.float64, function
@@ -386,13 +387,15 @@ def test_the_games_need_no_float64_on_the_device_and_one_transfer_a_batch():
     x = series(20, 3).astype(float)
     model = wx.models.GRUClassifier(D, hidden=H).eval()
     inputs = as_inputs(x)
-    rows = Rows(np.array([[True, False, True]] * 4), np.array([[2, 0, 1]] * 4))
+    solver = Solver("auto", None, None, None, 0)
+    plans = [SeriesPlan(solver, inputs, row, moving_players(np.arange(3)), np.zeros((1, 3, D))) for row in range(20)]
+    cases = np.array([[True, False, True], [True, True, False]]), np.array([[2, 0, 1]] * 2)
     with bind(wx.Predictor(model), inputs) as bound, AsOnADevice() as device:
-        games = ModelGames(bound, inputs, [share_out(3)] * 20, np.zeros((1, 3, D)), target=None)
-        outputs = games(dict.fromkeys(range(20), rows))
+        games = [plan.on(bound, target=1) for plan in plans]
+        outputs = ask_together([(game, game.rows_for(*cases)) for game in games])
     assert device.transfers == 1
     moved = np.stack([0 * x[:, 1], x[:, 2], x[:, 0]], 1).astype(np.float32)
-    assert_allclose([outputs[row][0] for row in range(20)], risk(model)(moved)[:, 0], atol=1e-6)
+    assert_allclose([outputs[row][0, 0] for row in range(20)], risk(model)(moved)[:, 0], atol=1e-6)
 
 
 def test_a_folder_is_refused_for_other_groups_or_placements(model, tmp_path):

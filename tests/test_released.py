@@ -8,6 +8,8 @@ import pins
 import pytest
 from numpy.testing import assert_allclose
 
+import winordx as wx
+
 PINNED = json.loads((pins.RELEASED / "interface-0.1.0.json").read_text())
 NUMBERS = dict(np.load(pins.RELEASED / "numbers-0.1.0.npz"))
 TRAINED = ("FIT", "WinIT, a trained generator")  # training magnifies the rounding of another processor
@@ -34,6 +36,31 @@ def test_every_flag_and_experiment_is_still_offered():
         assert released and set(released) <= set(current[command]), command
 
 
+def check_ordshap(name, result, released, monkeypatch):
+    """What was exact is pinned. What was sampled must lie within its error of the answer, and be as precise as it was.
+
+    The answer comes from 14,000 calls. That is exact up to six players, and for nine it has an error of its own.
+    """
+    assert (result.calls <= released["calls"]).all()
+    for field in ("predictions", "base", "target"):
+        assert_allclose(getattr(result, field), released[field], atol=1e-5, rtol=1e-4)
+    was_exact = ~released["value_se"].any(1)
+    for field in released.keys() - {"calls"}:
+        assert_allclose(getattr(result, field)[was_exact], released[field][was_exact], atol=1e-5, rtol=1e-4)
+    if was_exact.all():
+        return
+
+    explainer = wx.OrdShap
+    monkeypatch.setattr(wx, "OrdShap", lambda model, **given: explainer(model, **given | {"budget": 14_000, "seed": 9}))
+    answer = pins.results()[name]()
+    for field in ("value", "position", "order_effect"):
+        error, released_error = getattr(result, f"{field}_se"), released[f"{field}_se"]
+        assert np.linalg.norm(error) <= 1.5 * np.linalg.norm(released_error)
+        for scores, its_error in [(getattr(result, field), error), (released[field], released_error)]:
+            margin = 4 * np.hypot(its_error, getattr(answer, f"{field}_se")) + 1e-5
+            assert (abs(scores - getattr(answer, field)) <= margin).all(), field
+
+
 @pytest.mark.parametrize("name", PINNED["meta"])
 def test_an_explainer_gives_its_released_numbers(name, monkeypatch):
     # A correction supersedes the three pins "Dynamask, binary", "Dynamask, lstm" and "Dynamask, conv": the release
@@ -44,9 +71,13 @@ def test_an_explainer_gives_its_released_numbers(name, monkeypatch):
     result = pins.results()[name]()
     released = {key.partition(": ")[2]: array for key, array in NUMBERS.items() if key.startswith(f"{name}: ")}
     assert released
-    for field, expected in released.items():
-        assert_allclose(getattr(result, field), expected, atol=1e-3 if name.startswith(TRAINED) else 1e-5, rtol=1e-4)
-        assert getattr(result, field).dtype == expected.dtype
+    assert all(getattr(result, field).dtype == expected.dtype for field, expected in released.items())
+    if name.startswith("OrdShap"):
+        check_ordshap(name, result, released, monkeypatch)
+    else:
+        tolerance = 1e-3 if name.startswith(TRAINED) else 1e-5
+        for field, expected in released.items():
+            assert_allclose(getattr(result, field), expected, atol=tolerance, rtol=1e-4)
 
     meta = json.loads(json.dumps(dict(result.meta)))
     for key, expected in PINNED["meta"][name].items():

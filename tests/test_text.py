@@ -287,6 +287,22 @@ def test_a_model_with_an_output_for_each_token_is_refused(kind):
         explain_text(tiny(kind, "BertConfig", **TINY), "cold soup", tokenizer=make_tokenizer())
 
 
+def test_a_budget_too_small_for_the_wordiest_text_is_refused_before_any_call():
+    model = bert()
+    model.register_forward_pre_hook(lambda *_: pytest.fail("called"))
+    with pytest.raises(ValueError, match="budget=30 is too small for 3 players"):
+        explain_text(model, ["lukewarm lukewarm", "the cold soup"], tokenizer=make_tokenizer(), budget=30)
+
+
+def test_the_calls_of_a_text_are_the_rows_that_the_model_was_given():
+    model = bert(num_labels=3)
+    rows = []
+    model.register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
+    order = explain_text(model, ["the cold soup", "soup"], tokenizer=make_tokenizer(), placement=True)
+    assert order.calls.sum() + order.meta["probe_calls"] == sum(rows)
+    assert order.meta["revision"] == wx.OrdShap.revision
+
+
 def test_a_summary_of_texts_goes_by_word():
     order = explain_text(bert(), ["cold soup", "the soup"], tokenizer=make_tokenizer())
     summary = order.summary().set_index("feature")

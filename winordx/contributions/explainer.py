@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Call', 'Contributions']
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #e91f0fb0
+# %% ../../nbs/12_contributions/08_explainer.ipynb #7625d4e9
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ from winordx.games.readout import (
     scale_name,
 )
 from ..games.references import check_readable, draw_samples, extra_means, takes_tokens, with_feature_axis
-from ..ordshap.texts import Texts, prepare_texts
+from ..text.texts import Texts, prepare_texts
 
 # %% ../../nbs/12_contributions/08_explainer.ipynb #4774307c
 def _steps(argument: str, step: int, data: Split) -> Array:
@@ -148,7 +148,7 @@ def _checked_outputs(outputs: Any) -> dict[Any, Any] | None:
         for name, output in outputs.items()
     }
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #c88fdc46
+# %% ../../nbs/12_contributions/08_explainer.ipynb #a546bc30
 class _Started(NamedTuple):
     "A series whose game is ready."
 
@@ -268,7 +268,7 @@ class Call:
             raws = [raw[place] for raw in predicted]
             model.outputs.check_range(raws[-1])
             readout = self.readout(model, raws[-1][window.prediction], self.targets[Arguments.of(series).target])
-            whole_vocabulary = self.texts is not None and self.texts.meta["task"] == "next token"
+            whole_vocabulary = self.texts is not None and self.texts.task == "next token"
             kept = [readout.outputs[0].target] if whole_vocabulary else list(range(model.outputs.size))
             predictions: Array = np.full((inputs.data.x.shape[1], len(kept)), np.nan, model.numpy_dtype)
             for raw, (_, stop, _) in zip(raws, windows):

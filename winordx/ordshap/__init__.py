@@ -1,8 +1,8 @@
 """OrdShap for a game of your own, and for text. For a sequence model, use `winordx.OrdShap`."""
 
-from winordx.ordshap.estimates import Estimate
-from winordx.ordshap.games import Game
+from winordx.games.game import Game
+from winordx.ordshap.exact import Estimate
+from winordx.ordshap.explainer import explain_text
 from winordx.ordshap.solving import solve
-from winordx.ordshap.text import explain_text
 
 __all__ = ["Estimate", "Game", "explain_text", "solve"]

@@ -18,10 +18,11 @@ import pandas as pd
 import torch
 
 from ..core.series import Array
+from ..games.estimator import shuffled
+from ..games.game import Game
 from ..models.classifiers import GRUClassifier
-from ..ordshap.estimates import Estimate, shuffled, summary_weights
+from ..ordshap.exact import Estimate, summary_weights
 from ..ordshap.explainer import OrdShap
-from ..ordshap.games import Game, Rows
 from ..ordshap.solving import solve
 from ..ordshap.walks import shift_calls
 from .bench import memory
@@ -100,7 +101,7 @@ def independent_pairs(game: Game, budget: int, seed: int) -> Array:
         place = shuffled(rng, players * samples, players)
         turn = shuffled(rng, players * samples, players)
         place = (place - place[:, [player]] + np.arange(players).repeat(samples)[:, None]) % players
-        gains = game(Rows(turn <= turn[:, [player]], place)) - game(Rows(turn < turn[:, [player]], place))
+        gains = game.values(turn <= turn[:, [player]], place) - game.values(turn < turn[:, [player]], place)
         gamma[player] = gains.reshape(players, -1).mean(1)
     return summary_weights(players) @ gamma.T
 

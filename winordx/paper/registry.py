@@ -11,8 +11,8 @@ from winordx.paper import (
     beyond_tables,
     contribution_tables,
     estimators,
+    peers,
     tokens,
-    whole_series,
     winit_tables,
 )
 from .experiments import Experiment, PerFold, Sized
@@ -59,20 +59,20 @@ _ORDSHAP: dict[str, Experiment] = {
 # %% ../../nbs/18_paper/21_registry.ipynb #7c87fe54
 _CONTRIBUTIONS: dict[str, Experiment] = {
     "planted_cells": Sized(
-        whole_series.planted_cells,
+        contribution_tables.planted_cells,
         {"sets": ["freq_shapes"], "seeds": [0], "generated": 60, "series": 2, "epochs": 1},
         {"series": 100},
         parts=12,
     ),
     "icu_contributions": PerFold(contribution_tables.cumulative_differences, _ICU),
-    "forecast_agreement": Sized(
-        contribution_tables.forecast_agreement, {"seeds": [0], "series": 1, "updates": 5, "long_rounds": 5}
+    "shapley_error": Sized(
+        peers.shapley_error,
+        {"cases": ["MLP"], "series": 1, "walks": 2, "budgets": [256], "generated": 60, "epochs": 1, "rivals": ["IG"]},
+        parts=6,
     ),
     "long_series": Sized(contribution_tables.long_series, {"lengths": [400], "series": 1}),
-    "contribution_memory": Sized(contribution_tables.contribution_memory, {"sizes": [2]}),
-    "contribution_time": Sized(
-        contribution_tables.contribution_time, {"shapes": [[12, 2]], "series": 1, "hidden": 8}, timed=True
-    ),
+    "contribution_memory": Sized(contribution_tables.contribution_memory, {"cases": [[1, 5000]]}),
+    "contribution_time": PerFold(contribution_tables.contribution_time, _ICU, timed=True),
 }
 
 # %% ../../nbs/18_paper/21_registry.ipynb #c37ee0c1

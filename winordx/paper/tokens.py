@@ -28,14 +28,13 @@ from ..core.series import Array, to_numpy
 from ..datasets.dataset import Dataset
 from ..datasets.downloads import sentiment
 from ..datasets.physionet import VOCABULARY, physionet2012_events
+from ..games.estimator import shuffled
+from ..games.game import Game
 from ..models.classifiers import TransformerClassifier, fit, seeded
-from ..ordshap.estimates import shuffled
-from ..ordshap.games import Game, Rows, in_actual_order
-from ..ordshap.players import Players, share_out
-from ..ordshap.removal import ModelGames
-from ..ordshap.solving import solve
-from ..ordshap.text_models import Framed, load_text_model
-from ..ordshap.words import BEFORE, tokenize
+from ..ordshap.explainer import SeriesPlan, moving_players
+from ..ordshap.solving import Solver, solve
+from ..text.texts import Framed, load_text_model
+from ..text.words import BEFORE, tokenize
 
 # %% ../../nbs/18_paper/05_tokens.ipynb #ce0107fe
 class _Ridge:
@@ -53,7 +52,7 @@ def captum_scores(method: str, game: Game, budget: int, seed: int) -> Array:
     "'KernelSHAP' or 'LIME' for each player, from `budget` calls."
 
     def forward(kept: Tensor) -> Tensor:
-        return torch.tensor(game(in_actual_order(game, kept.numpy() > 0.5)))
+        return torch.tensor(game.values(kept.numpy() > 0.5)[:, 0])
 
     def similarity(original: Tensor, changed: Tensor, *_: Any, **options: Any) -> float:
         width = 0.75 * game.players**0.5
@@ -73,7 +72,7 @@ class Case:
     model: nn.Module  # (rows, time) of tokens -> logits
     embedding: nn.Module
     tokens: Array
-    players: Players
+    owners: Array  # the player of each token
     reference: int
     first: int = 0  # how many special tokens the model puts before the series
 
@@ -88,20 +87,16 @@ class Case:
         x = torch.tensor(self.tokens, device=next(self.embedding.parameters()).device)[None]
         scores = LayerIntegratedGradients(probability, self.embedding).attribute(x, torch.full_like(x, self.reference))
         by_token = to_numpy(scores[0].sum(-1))[self.first : self.first + len(self.tokens)]
-        return np.bincount(self.players.cells[:, 0], by_token)
+        return np.bincount(self.owners, by_token)
 
     @contextmanager
     def game(self) -> Iterator[Game]:
         "The game that OrdShap plays on this case, for the positive class."
         inputs = as_inputs(self.tokens[None, :, None])
-        lineup = self.players.lineup
+        solver = Solver("auto", budget=None, tol=None, permutations=None, seed=0)
+        plan = SeriesPlan(solver, inputs, 0, moving_players(self.owners), np.full_like(inputs.data.x, self.reference))
         with bind(Predictor(self.model, output="logits"), inputs, tokens=True, flat=True) as model:
-            games = ModelGames(model, inputs, [self.players], np.full_like(inputs.data.x, self.reference), target=1)
-
-            def function(present: Array, place: Array) -> Array:
-                return games({0: Rows(present, place)})[0]
-
-            yield Game(function, lineup.players, absent_matter=lineup.absent_matter)
+            yield plan.on(model, target=1)
 
 # %% ../../nbs/18_paper/05_tokens.ipynb #1f978b2e
 FRACTIONS = np.linspace(0, 1, 11)
@@ -119,14 +114,14 @@ def _curves(game: Game, ranking: _Ranking, positive: bool) -> dict[str, Array]:
     counts = np.round(FRACTIONS * game.players).astype(int)
     rank = np.argsort(np.argsort(-ranking.support if positive else ranking.support, kind="stable"))
     in_top = rank < counts[:, None]
-    agrees = (game(in_actual_order(game, np.concatenate([in_top, ~in_top]))) > 0.5) == positive
+    agrees = (game.values(np.concatenate([in_top, ~in_top])) > 0.5) == positive
     inclusion, exclusion = agrees.reshape(2, -1)
 
     place = np.tile(np.arange(game.players), (len(counts), 1))
     for row, count in zip(place, counts):
         moved = np.argsort(-np.abs(ranking.lateness), kind="stable")[:count]
         row[moved[np.argsort(ranking.lateness[moved], kind="stable")]] = np.sort(moved)
-    reordered = game(Rows(np.ones(place.shape, bool), place))
+    reordered = game.values(np.ones(place.shape, bool), place)[:, 0]
     return {"inclusion": inclusion, "exclusion": exclusion, "reordering": reordered - reordered[0]}
 
 # %% ../../nbs/18_paper/05_tokens.ipynb #10e87778
@@ -224,7 +219,7 @@ def _medical_cases(count: int, epochs: int, device: str) -> list[Case]:
     lengths = data.test.lengths
     chosen = _half_of_each((lengths >= 8) & (lengths <= 30), risk > 0.5, count)
     stays = [data.test.x[stay, : lengths[stay], 0] for stay in chosen]
-    return [Case(model, model.embedding, events, share_out(len(events)), reference=0) for events in stays]
+    return [Case(model, model.embedding, events, np.arange(len(events)), reference=0) for events in stays]
 
 
 def _sentence_cases(count: int) -> list[Case]:
@@ -237,9 +232,8 @@ def _sentence_cases(count: int) -> list[Case]:
     for number in _half_of_each((words >= 6) & (words <= 10), table["label"].to_numpy() == 1, count):
         text = texts[number]
         model = Framed(predictor.model, text.frame, task)
-        players = Players(text.owners[:, None], text.owners)
         cases.append(
-            Case(model, embedding, text.tokens, players, tokenizer.mask_token_id, text.frame.parts.count(BEFORE))
+            Case(model, embedding, text.tokens, text.owners, tokenizer.mask_token_id, text.frame.parts.count(BEFORE))
         )
     return cases
 
@@ -259,7 +253,7 @@ def sentiment_curves(sentences: int = 40, budget: int = 400, part: int = 0, part
 def _over_orders(case: Case, orders: int, seed: int) -> dict[str, float]:
     with case.game() as game:
         place = np.vstack([np.arange(game.places), shuffled(np.random.default_rng(seed), orders, game.places)])
-        outputs = game(Rows(np.ones(place.shape, bool), place))
+        outputs = game.values(np.ones(place.shape, bool), place)[:, 0]
     actual = outputs[0]
     low, median, high = np.quantile(outputs[1:], [0.05, 0.5, 0.95])
     flipped = np.mean((outputs[1:] > 0.5) != (actual > 0.5))
