@@ -199,3 +199,59 @@ def test_dilated_convolutions_however_they_are_padded(pad, groups):
     padded_with_zeros = not pad(torch.ones(1, 1, 1))[..., 0].item()
     assert exp.meta["route"] == ("streamed-conv" if padded_with_zeros and groups == 1 else "cropped-causal")
     assert_allclose(exp.by_lag, oracle(model, x, generator), atol=1e-5, rtol=0)
+
+
+def latched(is_set):
+    return is_set.cummax(1).values
+
+
+def near(x, value):
+    return (x - value).abs() < 0.2
+
+
+def a_step_ago(x):
+    return nn.functional.pad(x, (0, 0, 1, 0))[:, :-1]
+
+
+ALARMS = {  # no real series sets one off: feature 0 is 3 a step before feature 1 is -3, and not at the same step
+    "thresholds": lambda x: latched((x[..., :1] > 2) & (x[..., 1:2] < -2)),
+    "bands": lambda x: latched(near(x[..., :1], 3) & near(x[..., 1:2], -3)),
+    "a step late": lambda x: a_step_ago(near(x[..., :1], 3) & near(x[..., 1:2], -3)),
+    "a value that lasts": lambda x: latched(near(x[..., :1], 3) & near(a_step_ago(x)[..., :1], 3)),
+}
+BESIDE = {
+    "gru": lambda alarm: Net(lambda m, x: plain(m, x) + 4 * alarm(x), rnn=gru()),
+    "last step": lambda alarm: Net(lambda m, x: (plain(m, x) + 4 * alarm(x))[:, -1], rnn=gru()),
+    "convolution": lambda alarm: Net(lambda m, x: m.head(left_conv(m, x)) + 4 * alarm(x), conv=nn.Conv1d(D, H, 3)),
+}
+
+
+@pytest.mark.parametrize("at", [None, -1])
+@pytest.mark.parametrize("layers", BESIDE)
+@pytest.mark.parametrize("alarm", ALARMS)
+def test_an_alarm_that_one_replacement_in_thousands_sets_off(alarm, layers, at):
+    x = 0.3 * series(40, 20)
+    x[..., 2] *= 1000
+    x[23, 12, 0] = 3
+    x[23, 13, 1] = -3
+    network = BESIDE[layers](ALARMS[alarm])
+    model = logits(Net(lambda m, x: m.inner(x / x.new_tensor([1, 1, 1000])), inner=network))
+    exp = wx.WinIT(model, window=4, generator="carry").attribute(x, at=at)
+    expected = wx.WinIT(model, window=4, generator="carry", engine="prefix").attribute(x[23:24], at=at)
+    assert_allclose(exp.values[23], expected.values[0], atol=1e-5)
+
+
+def test_the_largest_effect_is_checked_though_its_replacement_is_small(monkeypatch):
+    monkeypatch.setattr(sweep, "ON_CPU", sweep.Capacity(2**22, rows=90, series=64, may_wait=True))
+    model = Net(lambda m, x: plain(m, x) + 4 * latched((x[..., :1] - 0.25).abs() < 1e-6), rnn=gru())
+    x = series(2, 150)
+    generator = Table(150, 1, 3)
+    generator.table[0, 90, 0] = torch.tensor(x[0, 90:93])
+    generator.table[0, 90, 0, 0, 0] = 0.25
+    exp = wx.WinIT(logits(model), window=3, generator=generator).attribute(x)
+    assert "replaced values" in exp.meta["skipped"]["resume"]
+
+
+def test_the_probe_sets_off_an_alarm_on_one_high_and_one_low_feature():
+    exp = wx.WinIT(logits(BESIDE["gru"](ALARMS["thresholds"])), generator="carry").attribute(0.3 * series())
+    assert "on a probe" in exp.meta["skipped"]["resume"]

@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.special import expit
 from zoo import MODELS, D, series
 
 import winordx as wx
 from winordx.core.series import as_split
 from winordx.paper.beyond_tables import planted
+from winordx.winit.episodes import ScoredStretch, describe
 
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 
@@ -72,7 +74,7 @@ def test_a_model_that_ignores_its_input_has_no_episodes():
     winit = wx.WinIT(lambda x: (0 * x[..., 0]).sigmoid(), generator="carry")
     with pytest.warns(UserWarning, match="Every score is 0"):
         episodes = winit.episodes(winit.attribute(series()))
-    assert repr(episodes) == "No stretch changes the prediction."
+    assert repr(episodes) == "No stretch has more than a negligible effect on the prediction."
     assert repr(episodes) in episodes._repr_html_()
 
 
@@ -192,7 +194,12 @@ def check_event(event, line, measured, episode):
     before = line[episode.start - 1] if episode.start else inside[0]
     if move := re.match(rf"(rose|fell|spiked|dipped) to ({NUMBER}) \(from ({NUMBER})\)", event):
         verb, new, old = move.groups()
-        assert any(shows(new, value) for value in inside) and shows(old, before)
+        assert any(shows(new, value) for value in inside) and (shows(old, before) or shows(old, inside[0]))
+        if len(inside) > 2:
+            assert (inside[-1] > inside[0]) == (verb == "rose")
+        low, high = sorted(map(float, (old, new)))
+        slack = 0.25 * (high - low) + 0.01 * max(abs(low), abs(high))
+        assert low - slack <= inside.min() and inside.max() <= high + slack
         assert (float(new) > float(old)) == (verb in ("rose", "spiked")) and new != old
         if verb in ("spiked", "dipped"):
             following = line[episode.end + 1 :][measured[episode.end + 1 :]][0]
@@ -252,3 +259,89 @@ def test_a_series_has_the_same_episodes_whatever_its_neighbours():
     among_others = winit.episodes(winit.attribute(data), series=5)
     alone = winit.episodes(winit.attribute(data[5]))
     assert alone and [episode.sentence for episode in alone] == [episode.sentence for episode in among_others]
+
+
+def test_a_climb_after_a_drop_is_told_as_a_climb():
+    for sign, words in [(1, "rose to 6 (from 1)"), (-1, "fell to -6 (from -1)")]:
+        line = sign * np.array([0, 0, 9, 1, 2, 3, 4, 5, 6, 0, 0, 0, 0, 0, 0])
+        assert any(f"{words} from step 3 to step 8" in episode.sentence for episode in told(line))
+
+
+@pytest.mark.parametrize("shape", ["spike", "level", "rise", "fall"])
+def test_a_swing_is_told_by_its_range(shape):
+    data = as_split(np.array([0.0, 20, -20, 20, -20, 0]).reshape(1, -1, 1), feature_names=["shake"])
+    assert "between -20 and 20" in describe(data, 0, ScoredStretch(0, 0, 1, 4, shape)).text
+
+
+@pytest.mark.parametrize(
+    ("output", "offset", "gain", "is_told"),
+    [
+        ("logits", -5, 1e-4, False),
+        ("logits", 0.3, 1e-3, False),
+        ("logits", -20, 1, False),
+        ("logits", -7, 0.3, True),
+        ("values", 100, 1e-7, False),
+        ("values", 1e5, 1, True),
+        ("values", 0, 1e-9, True),
+    ],
+)
+def test_an_effect_too_small_to_show_is_not_told(output, offset, gain, is_told):
+    winit = wx.WinIT(wx.Predictor(lambda x: offset + gain * x, output=output, inputs="numpy"), generator="carry")
+    assert bool(winit.episodes(winit.attribute(3 * np.eye(12)[5].reshape(1, 12, 1)))) == is_told
+
+
+def test_a_large_output_does_not_silence_the_explained_one():
+    x = np.eye(12, dtype=np.float32)[5].reshape(1, 12, 1)
+    winit = wx.WinIT(values_of(lambda x: torch.cat([1e9 + x, x], 2)), generator="carry", target=1)
+    assert "raised output 1 by up to 1.0" in str(winit.episodes(winit.attribute(x))[0])
+
+
+def eventful(rng):
+    """Noise with steps, ramps, spikes and swings in it, measured at some of the steps."""
+    x = rng.normal(0, rng.choice([0.01, 0.3]), (4, 30, D))
+    for line in [x[row, :, feature] for row in range(4) for feature in range(D)]:
+        for start in rng.integers(0, 22, 3):
+            length = rng.integers(1, 9)
+            shapes = [np.ones(length), np.linspace(0.1, 1, length), (-1.0) ** np.arange(length)]
+            line[start : start + length] += rng.normal(0, 3) * shapes[rng.integers(3)]
+    measured = rng.random(x.shape) < [1, 0.8, 0.4]
+    measured[:, 0] = True
+    latest = np.maximum.accumulate(np.arange(30)[:, None] * measured, axis=1)
+    return replace(as_split(np.take_along_axis(x, latest, 1), feature_names=list("abc")), measured=measured)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_sentences_are_true_of_random_models_and_data(seed):
+    rng = np.random.default_rng(seed)
+    data = eventful(rng)
+    weights = rng.normal(size=D) * 10 ** rng.uniform(-3, 0, D)
+    memory = np.tril(rng.uniform(0, 1) ** np.abs(np.arange(30)[:, None] - np.arange(30)))
+    offset = rng.normal(0, 2)
+    output = ["probs", "values"][seed % 2]
+    at = [None, -1, 20][seed % 3]
+
+    def model(x):
+        level = offset + (x @ weights) @ memory[: x.shape[1], : x.shape[1]].T
+        return expit(level) if output == "probs" else level
+
+    winit = wx.WinIT(wx.Predictor(model, output=output, inputs="numpy"), generator="marginal", window=4).fit(data)
+    for episode in winit.episodes(winit.attribute(data, at=at), k=6):
+        feature = data.feature_names.index(episode.feature)
+        cells = (episode.series, slice(None), feature)
+        event, effect = episode.sentence.removeprefix(f"{episode.feature} ").split(", which ")
+        check_event(event, data.x[cells], data.measured[cells], episode)
+
+        both = data.x[[episode.series] * 2]
+        both[1, episode.start : episode.end + 1, feature] = data.x[..., feature].mean()
+        real, without = model(both)
+        steps = np.arange(episode.start, min(episode.end + 4, 30)) if at is None else np.array([at])
+        step = steps[abs(real - without)[steps].argmax()]
+        change = real[step] - without[step]
+        assert effect.startswith("raised" if change > 0 else "lowered")
+        assert_allclose(float(re.search(rf"by (?:up to )?({NUMBER})", effect)[1]), abs(change), rtol=0.051)
+        if output == "probs":
+            assert f"{real[step]:.4f}" != f"{without[step]:.4f}"
+        if timing := re.search(r"mostly (?:within (\d+)|at once)", effect):
+            by_then = episode.start + int(timing[1] or 0)
+            assert (real - without)[by_then] / change > 0.499
+            assert data.measured[cells][episode.start]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from zoo import MODELS, ROUTE_OF, D, H, Net, Table, gru, logits, plain, series
+from zoo import MODELS, ROUTE_OF, D, H, Net, Table, fading_loop, gru, left_conv, logits, plain, series
 
 import winordx as wx
 
@@ -31,7 +31,7 @@ def follows_the_batch(winit, x, in_time=None, **fixed):
 def test_the_monitor_on_every_model(name):
     _, make = MODELS[name]
     monitor = follows_the_batch(wx.WinIT(logits(make()), window=4, generator="carry"), series(1)[0])
-    assert (monitor.engine == "resume") == (ROUTE_OF[name] in ("resume-tuned", "resume"))
+    assert (monitor.engine == "resume") == ROUTE_OF[name].startswith("resume")
 
 
 @pytest.mark.parametrize("generator", ["gru", "marginal", "carry", "unfitted", "own"])
@@ -80,10 +80,30 @@ def test_the_monitor_with_inputs_that_run_in_time(engine):
         winit.monitor(extras=in_time)
 
 
-@pytest.mark.parametrize(("name", "engine"), [("gru", "resume"), ("convnet", "causal")])
-def test_the_work_of_a_step_does_not_grow_with_time(name, engine):
-    model = MODELS[name][1]()
-    monitor = wx.WinIT(model, generator="carry").monitor()
+BOUNDED = {
+    **{name: MODELS[name] for name in ("gru", "convnet", "a loop whose state fades")},
+    "an lstm cell that fades, last step only": (
+        "resume",
+        lambda: Net(lambda m, x: fading_loop(m, x)[:, -1], cell=torch.nn.LSTMCell(D, H)),
+    ),
+    "a grouped convolution": (
+        "causal",
+        lambda: Net(lambda m, x: m.head(left_conv(m, x)[..., :H]), conv=torch.nn.Conv1d(D, 9, 3, groups=D)),
+    ),
+}
+
+
+@pytest.mark.parametrize("window", [1, 5])
+@pytest.mark.parametrize("name", list(BOUNDED)[2:])
+def test_the_monitor_where_layers_cannot_be_stepped(name, window):
+    follows_the_batch(wx.WinIT(logits(BOUNDED[name][1]()), window=window, generator="carry"), series(1)[0])
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_the_work_of_a_step_does_not_grow_with_time(name):
+    engine, make = BOUNDED[name]
+    model = make()
+    monitor = wx.WinIT(logits(model), generator="carry").monitor()
     monitor.update(np.zeros(D))
     cells = []
     model.register_forward_pre_hook(lambda _, given: cells.append(given[0].numel()))
@@ -127,3 +147,17 @@ def test_a_labelled_observation_is_read_by_its_labels(fitted):
     assert monitor.update(pd.Series({"lactate": 1.5, "pulse": 80})).prediction[0] == 80
     with pytest.raises(ValueError, match=r"expects \['pulse', 'lactate'\]"):
         monitor.update(pd.Series({"lactate": 1.5, "Pulse": 80}))
+
+
+@pytest.mark.parametrize("name", ["gru", "a loop whose state fades", "a grouped convolution"])
+def test_the_monitor_stops_at_memory_that_only_a_replacement_reaches(name):
+    def alarmed(m, x):
+        return m.inner(x) + 4 * ((x[..., :2] - 7).abs() < 0.01).all(2, keepdim=True).cummax(1).values
+
+    model = Net(alarmed, inner=BOUNDED[name][1]())
+    monitor = wx.WinIT(logits(model), generator="carry").monitor()
+    for step in [*series(1)[0], [7, 0, 0], [0, 7, 0]]:
+        monitor.update(step)
+    with pytest.raises(ValueError, match="memory outside"):
+        for step in series(1, 3)[0]:
+            monitor.update(step)

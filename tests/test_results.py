@@ -153,7 +153,8 @@ def test_one_prediction_is_ranked_by_the_size_of_its_pushes():
     exp = wx.WinIT(model, generator="marginal").fit(np.zeros((8, 12, 1))).attribute(x, at=-1)
 
     assert exp.values[0, 3, 0] == 0
-    assert exp.top(1)["time"].item() == 8
+    assert exp.top(1, by="score")["time"].item() == 8
+    assert exp.top(2)["time"].tolist() == [3, 8]
     assert exp.top(2, by="signed")["signed"].tolist() == [-2, 1]
     assert "-2 for 'feature 0' at step 3" in repr(exp)
     rings = exp.plot().axes[0].lines[-1]
@@ -198,3 +199,95 @@ def test_a_result_is_frozen_throughout():
         pickle.loads(pickle.dumps(words)).scores.clear()
     with pytest.raises(TypeError, match=r"Declare Words\.undeclared with by_series"):
         replace(words, undeclared=np.ones(1))
+
+
+def test_outputs_that_cancel_in_their_mean_do_not_hide_the_cause():
+    model = wx.Predictor(lambda x: x.cumsum(1) * np.array([1, -1]), output="values", inputs="numpy")
+    x = np.zeros((1, 12, 1))
+    x[0, 7] = 3
+    exp = wx.WinIT(model, generator="marginal").fit(0 * x).attribute(x, at=-1)
+    assert not exp.signed.any()
+    assert exp.top(1)["time"].item() == 7
+    assert "3 for 'feature 0' at step 7" in repr(exp)
+    assert exp.summary().loc[0, ["size", "step"]].tolist() == [3, 7]
+    assert list(exp.plot().axes[0].lines[-1].get_xdata()) == [7]
+
+
+def classifier(weights, output="logits"):
+    return wx.Predictor(lambda x: x.cumsum(1) @ x.new_tensor(weights), output=output, inputs="torch")
+
+
+METHODS = {
+    "WinIT": lambda model, x: wx.WinIT(model, generator="marginal").fit(0 * x).attribute(x),
+    "WinIT, one prediction": lambda model, x: wx.WinIT(model, generator="marginal").fit(0 * x).attribute(x, at=-1),
+    "gradients": lambda model, x: wx.baselines.IntegratedGradients(model).fit(0 * x).attribute(x),
+    "Contributions": lambda model, x: wx.Contributions(model, baseline=0.0).attribute(x),
+    "OrdShap": lambda model, x: wx.OrdShap(model, baseline=0.0).attribute(x),
+}
+
+
+@pytest.mark.parametrize("output", ["logits", "multilabel"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_summary_keeps_the_explained_classes_apart(method, output):
+    x = np.random.default_rng(0).normal(size=(12, 3, 1))
+    is_high = x.sum((1, 2)) > 0
+    ward = np.arange(12) % 2
+    result = METHODS[method](classifier([[-1.0, 0, 2]], output), x)
+    table = result.summary(by=ward)
+    assert len(table) == 4
+    for row in table.itertuples():
+        alone = result[(ward == row.subgroup) & (is_high == row.target.endswith("2"))].summary()
+        assert "target" not in alone
+        assert_allclose(alone.loc[0, ["series", "direction"]].to_numpy(float), [row.series, row.direction])
+    assert len(result.summary()) == len(result.plot_summary().legends[0].texts) == 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_binary_model_is_summed_up_for_its_one_class(method):
+    x = np.random.default_rng(0).normal(size=(8, 3, 1))
+    assert METHODS[method](classifier([[-1.0, 1]]), x).summary()["series"].tolist() == [8]
+
+
+def test_a_picture_of_many_classes_shows_the_largest():
+    counts = [1, 5, 2, 6, 7, 3, 8, 4]
+    x = np.eye(8).repeat(counts, 0)[:, None].repeat(2, 1)
+    figure = METHODS["gradients"](classifier(np.eye(8)), x).plot_summary()
+    expected = [f"for class {index} (n={count})" for index, count in enumerate(counts) if count > 2]
+    assert [text.get_text() for text in figure.legends[0].texts] == expected
+    assert "6 largest of 8" in figure.get_suptitle()
+
+
+IDS = {"text": np.array(list("lkjihgfedcba")), "numbers": 100 + 7 * np.arange(12), "places": np.arange(12)}
+
+
+@pytest.mark.parametrize("ids", IDS)
+def test_pandas_labels_and_masks_go_by_their_index(ids):
+    exp = made_up(ids=IDS[ids])
+    labels = np.arange(12) // 5
+    shuffled = pd.Series(labels, IDS[ids]).sample(frac=1, random_state=0)
+    for given in (shuffled, shuffled.rename(index=str), pd.Series(labels), pd.Series(labels, 5000 - np.arange(12))):
+        pd.testing.assert_frame_equal(exp.summary(by=given), exp.summary(by=labels))
+    pd.testing.assert_frame_equal(exp[3:8].summary(by=shuffled), exp[3:8].summary(by=labels[3:8]))
+    assert_array_equal(exp[shuffled == 1].ids, IDS[ids][5:10])
+
+
+def test_pandas_labels_may_be_those_of_the_subjects():
+    exp = made_up(subjects=np.repeat(["ann", "bo", "cy"], 4))
+    by_subject = exp.summary(by=pd.Series({"cy": 1, "bo": 0, "ann": 0}))
+    pd.testing.assert_frame_equal(by_subject, exp.summary(by=[0] * 8 + [1] * 4))
+
+
+def test_an_index_that_fits_only_in_part_is_refused():
+    exp = made_up(ids=IDS["text"])
+    labels = pd.Series(range(12), IDS["text"])
+    with pytest.raises(ValueError, match="index of by lacks the id c"):
+        exp.summary(by=labels.rename({"c": "C"}))
+    with pytest.raises(ValueError, match="has l more than once"):
+        exp.summary(by=pd.concat([labels, labels[:1]]))
+
+    backwards = made_up()[::-1]
+    labels = pd.Series(np.arange(12) // 5)
+    with pytest.raises(ValueError, match=r"by\.rename_axis\('id'\).*by\.to_numpy\(\)"):
+        backwards.summary(by=labels)
+    by_id = backwards.summary(by=labels.rename_axis("id"))
+    pd.testing.assert_frame_equal(by_id, backwards.summary(by=labels.to_numpy()[::-1]))

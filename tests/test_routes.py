@@ -4,6 +4,7 @@ import shutil
 import threading
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -202,10 +203,19 @@ def by_distance(back, x):
     return (-0.3 * back).to(x).masked_fill(back < 0, -torch.inf)
 
 
+class Capped(nn.ReLU):
+    def forward(self, x):
+        return x.clamp(0, 0.5)
+
+
 TRANSFORMERS = {
     "post-norm": lambda: Transformer(causal),
     "pre-norm, gelu, no bias": lambda: Transformer(causal, norm_first=True, activation="gelu", bias=False),
     "time first": lambda: Transformer(causal, batch_first=False),
+    "tanh gelu, fused": lambda: Transformer(causal, activation=nn.GELU("tanh")),
+    "tanh gelu, not fused": lambda: Transformer(causal, batch_first=False, activation=nn.GELU("tanh")),
+    "a subclass of relu, fused": lambda: Transformer(causal, activation=Capped()),
+    "silu": lambda: Transformer(causal, activation=nn.SiLU()),
     "sliding window": lambda: Transformer(lambda back, x: (back < 0) | (back > 2)),
     "bias by distance": lambda: Transformer(by_distance, batch_first=False),
     "steps hidden by their values": lambda: Transformer(
@@ -529,3 +539,16 @@ def test_a_model_that_cannot_be_stepped_falls_to_a_plain_route():
         search = routes.Search(model, inputs)
         meta = search.report(search.run(work))
     assert "the model fails: IndexError" in meta["skipped"]["streamed-conv"]
+
+
+def test_a_windows_path_to_the_compiler_keeps_its_folders(monkeypatch):
+    commands = []
+
+    def failing(command, **options):
+        commands.append(command)
+        raise OSError("no compiler")
+
+    monkeypatch.setattr(cells, "os", SimpleNamespace(sep="\\"))
+    monkeypatch.setattr(cells.subprocess, "run", failing)
+    assert cells._compiled.__wrapped__(r'"C:\Program Files\cache.exe" C:\mingw\gcc.exe') == "no compiler"
+    assert commands[0][:2] == ["C:/Program Files/cache.exe", "C:/mingw/gcc.exe"]

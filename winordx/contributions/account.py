@@ -20,7 +20,7 @@ from scipy.special import expit
 from ..core.series import Array, Split
 from ..results.plots import moment
 
-# %% ../../nbs/12_contributions/04_account.ipynb #40671990
+# %% ../../nbs/12_contributions/04_account.ipynb #15e1ccfb
 @dataclass(frozen=True, eq=False)
 class Line:
     "One input of one series, along its places."
@@ -61,6 +61,18 @@ class Stretch(NamedTuple):
     def known_values(self) -> Array:
         values = np.zeros(0) if self.line.values is None else self.line.values[self.places].astype(float)
         return values[~np.isnan(values)]
+
+    @property
+    def swings(self) -> bool:
+        "Whether its values go up and down so far that their mean says nothing about them."
+        values = self.known_values
+        if self.line.codes is not None or len(values) < 2 or self.line.values is None:
+            return False
+        elsewhere = np.delete(self.line.values.astype(float), self.places)
+        elsewhere = elsewhere[~np.isnan(elsewhere)]
+        levels = [0.0, *([elsewhere.mean()] if len(elsewhere) else [])]
+        is_wide = not len(elsewhere) or values.std() > 1.5 * elsewhere.std()
+        return is_wide and any(abs(values.mean() - level) < values.std() for level in levels)
 
     @property
     def value(self) -> float | str:
@@ -117,7 +129,7 @@ def _listed(texts: Sequence[str]) -> str:
     *others, last = texts
     return f"{', '.join(others)} and {last}" if others else last
 
-# %% ../../nbs/12_contributions/04_account.ipynb #9d53459e
+# %% ../../nbs/12_contributions/04_account.ipynb #8f40ddd1
 @dataclass(frozen=True, eq=False)
 class Account:
     "All that tables, pictures and sentences need to know about one series."
@@ -203,17 +215,19 @@ class Account:
 
     def describe(self, stretch: Stretch) -> str:
         "Such as 'pulse = 128 bpm (mean of hours 3 to 9)'."
-        line, value = stretch.line, stretch.value
+        line, value, known = stretch.line, stretch.value, stretch.known_values
         what = line.name
         if isinstance(value, str):
             what += f" = {value}"
+        elif stretch.swings:
+            what += f" between {number(known.min())} and {number(known.max())} {line.unit}".rstrip()
         elif not np.isnan(value):
             what += f" = {number(value) if line.codes is None else f'{value:.15g}'} {line.unit}".rstrip()
         if line.axis is None:
             return what
 
-        where, known = self.where(stretch), stretch.known_values
-        is_mean = line.codes is None and len(known) and np.ptp(known)
+        where = self.where(stretch)
+        is_mean = line.codes is None and len(known) and np.ptp(known) and not stretch.swings
         if 0 < len(known) <= stretch.end - stretch.start:
             where = f"{'mean of ' if is_mean else ''}the {len(known)} known of {where}"
         elif is_mean:

@@ -92,7 +92,7 @@ def silent_effect(game: ModelGame, silent: Array, rng: np.random.Generator) -> A
     outputs = game.values_against(np.vstack([coalitions, coalitions ^ silent]), references)
     return np.square(outputs[:6] - outputs[6:]).mean(0)
 
-# %% ../../nbs/12_contributions/03_gradients.ipynb #170a25f2
+# %% ../../nbs/12_contributions/03_gradients.ipynb #392d9017
 PART_WAY = 0.1
 
 
@@ -119,7 +119,7 @@ class ByGradients(Sampler):
             self.begin(calls)
         stages = int(np.clip((calls - game.calls) // (100 * game.gradient_cost), 1, 3))
         stage = min((calls - game.calls) // stages, 2**15)
-        while (left := calls - game.calls) >= max(8 * game.gradient_cost, stage // 8):
+        while (left := calls - game.calls) >= max(16 * game.gradient_cost, stage // 8):
             self.spend_stage(left if left < 1.25 * stage else stage)
 
     def begin(self, calls: int) -> None:
@@ -130,7 +130,10 @@ class ByGradients(Sampler):
             raise UnusableGradients("too many players hold codes that do not go straight into an embedding")
         calls -= whole_calls
         check_path(game, ~self.whole, int(np.clip(calls // (16 * game.gradient_cost), 4, 16)), self.rng)
-        self.sample_slopes(int(np.clip(calls // (8 * game.gradient_cost), 8, 512)))
+        checked = int(np.clip(calls // 256, 1, 32))  # players
+        flips_each = 4 if calls < 512 else 8
+        left = calls - game.calls - 12 - 2 * (checked + 1) * flips_each
+        self.sample_slopes(min(left, max(calls // 4, 100 * game.gradient_cost), 2**12) // (2 * game.gradient_cost))
 
         scores, variance, _ = self.from_slopes()
         silent = ~self.whole & ~self.slopes.reach.any(1)
@@ -142,8 +145,7 @@ class ByGradients(Sampler):
 
         counts = 2 * self.whole
         doubt = (variance / (variance.sum(0) + TINY)).sum(1)
-        least_certain = np.argsort(-doubt, kind="stable")[: int(np.clip(calls // 256, 1, 32))]
-        counts[least_certain] = 4 if calls < 512 else 8
+        counts[np.argsort(-doubt, kind="stable")[:checked]] = flips_each
         self.flip(counts.max(), counts)
 
     def sample_slopes(self, pairs: int) -> None:
@@ -189,18 +191,22 @@ class ByGradients(Sampler):
         trust = signal / (signal + noise + TINY)
         return slopes.mean + trust * correction, variance / slopes.count + (1 - trust) * signal, roughness
 
-    def weighed(self) -> tuple[Array, Array, Array]:
-        "The scores by slopes, their variance in the light of the flips, and the variance to expect of one flip."
+    def weighed(self, by_chance: float = 3) -> tuple[Array, Array, Array]:
+        """The scores by slopes, their variance in the light of the flips, and the variance to expect of one flip.
+
+        Flips may disagree with the slopes by `by_chance` times their own variance, before the slopes are blamed."""
         scores, variance, roughness = self.from_slopes()
         changes = self.changes
         whole = self.whole[:, None]
         floor = 1e-12 * self.game.rounding**2 + TINY**0.25
-        usual = (changes.scatter * ~whole).sum(0) / ((changes.freedom * roughness).sum(0) + TINY)
+        repeats = changes.freedom * (roughness > self.game.rounding**2)
+        ratios = changes.scatter / (changes.freedom * roughness + TINY)
+        usual = ((repeats * ratios).sum(0) + 8) / (repeats.sum(0) + 8)  # until flips say otherwise, as rough as slopes
         of_whole = (changes.mean_square + (changes.mean_square * whole).sum(0) / max(1, whole.sum())) / 2
         of_a_flip = np.where(whole, of_whole, usual * roughness) + floor
 
         flipped = changes.count * ~whole
-        surplus = (scores - changes.mean) ** 2 - changes.variance(of_a_flip) / flipped.clip(min=1)
+        surplus = (scores - changes.mean) ** 2 - by_chance * changes.variance(of_a_flip) / flipped.clip(min=1)
         weights = np.square(flipped / (flipped * variance + of_a_flip)) * variance
         factor = np.maximum((weights * surplus).sum(0) / ((weights * variance).sum(0) + TINY), 1)
         return scores, np.where(whole, 1e12 * of_a_flip, factor * variance + floor), of_a_flip
@@ -209,8 +215,9 @@ class ByGradients(Sampler):
         changes = self.changes
         by_slopes, of_slopes, of_a_flip = self.weighed()
         by_flips = without_rounding(self.game, changes.mean, changes.reach)
-        has_slopes = self.slopes.reach > 0
         trust = changes.count * of_slopes / (changes.count * of_slopes + of_a_flip)
-        scores = np.where(has_slopes, by_slopes + trust * (changes.mean - by_slopes), by_flips)
+        scores = np.where(self.slopes.reach > 0, by_slopes + trust * (changes.mean - by_slopes), by_flips)
+
+        _, of_slopes, _ = self.weighed(by_chance=1)  # it takes less evidence to doubt the slopes than to overrule them
         variance = (1 - trust) ** 2 * of_slopes + trust**2 * changes.variance(of_a_flip) / changes.count.clip(min=1)
         return self.answer(scores, variance + self.unseen, self.slopes.correlation())

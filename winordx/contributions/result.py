@@ -28,7 +28,7 @@ from ..results.result import Result, by_series
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/12_contributions/06_result.ipynb #75f1a22e
+# %% ../../nbs/12_contributions/06_result.ipynb #8957b57a
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ContributionExplanation(Explanation):
     """What each input added to one prediction of each series.
@@ -128,11 +128,11 @@ class ContributionExplanation(Explanation):
         k: int = 5,  # how many players of each series
         *,
         series: int | None = None,  # only this series, by its place in the input; None for all
-        by: str = "score",  # or "signed"; both rank by the size of the contribution
+        by: str | None = None,  # "score" or "signed"; both rank by the size of the contribution
     ) -> pd.DataFrame:
         "The `k` largest players of each series, extras included. If they are not cells, `player` names them."
         k = whole_number("k", k)
-        one_of("by", by, ("score", "signed"))
+        by = one_of("by", "score" if by is None else by, ("score", "signed"))
         tables = []
         for row in range(len(self)) if series is None else [self._index(series)]:
             if self._is_by_player()[row]:
@@ -396,6 +396,9 @@ class ContributionExplanation(Explanation):
 
     def _scored(self) -> Array:
         return self.data.real
+
+    def _targets(self) -> Array:
+        return self.output_names
 
     def _scores(self) -> pd.DataFrame:
         "In summaries, the features of a text are its words and those of events their codes. An extra has no step."

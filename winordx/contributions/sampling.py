@@ -7,7 +7,7 @@ __all__ = ['TINY', 'ShapleyValues', 'by_line', 'without_rounding', 'shares_of', 
            'stratified_coalitions', 'Sampler', 'Interactions', 'exact_interactions', 'interaction_calls',
            'sampled_interactions']
 
-# %% ../../nbs/12_contributions/01_sampling.ipynb #c0ac0b44
+# %% ../../nbs/12_contributions/01_sampling.ipynb #1bc427df
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
+from ..core.checks import ceil_div
 from ..core.series import Array
-from ..games.estimator import Estimator, allow_for_unseen, error_of_mean
+from ..games.estimator import Estimator, allow_for_unseen, error_of_mean, shuffled
 from ..games.game import all_coalitions, marginal_contributions, shapley_mean, shapley_values
 from ..games.model_game import ModelGame
 
@@ -74,7 +75,7 @@ class Enumeration(Estimator[ShapleyValues]):
     def relative_error(self, estimate: ShapleyValues) -> float:
         return 0.0
 
-# %% ../../nbs/12_contributions/01_sampling.ipynb #21756eae
+# %% ../../nbs/12_contributions/01_sampling.ipynb #edca71b2
 class Tally:
     "The samples of every player so far."
 
@@ -98,19 +99,23 @@ class Tally:
     ) -> None:
         "Count the samples from some pairs of coalitions."
         self.reach = np.maximum(self.reach, np.abs(samples).max(0))
-        samples = samples / self.importance[references, :, None]
-        control = self.control[references]
+        several = len(self.control) > 1
+        samples = samples / self.importance[references, :, None] if several else samples
+        weighted = samples * weights[..., None]
         self.weight[:, 0] += weights.sum(0)
         self.weight_squares[:, 0] += np.einsum("rp,rp->p", weights, weights)
-        self.controls[:, 0] += np.einsum("rp,rp->p", weights, control)
-        self.control_squares[:, 0] += np.einsum("rp,rp,rp->p", weights, control, control)
-        self.sums += np.einsum("rp,rpo->po", weights, samples)
-        self.squares += np.einsum("rp,rpo,rpo->po", weights, samples, samples)
-        self.products += np.einsum("rp,rp,rpo->po", weights, control, samples)
+        self.sums += weighted.sum(0)
+        self.squares += np.einsum("rpo,rpo->po", weighted, samples)
+        expected = self.mean
+        if several:
+            control = self.control[references]
+            self.controls[:, 0] += np.einsum("rp,rp->p", weights, control)
+            self.control_squares[:, 0] += np.einsum("rp,rp,rp->p", weights, control, control)
+            self.products += np.einsum("rp,rpo->po", control, weighted)
+            expected = self.mean + self._slope * (control[..., None] - self.mean_control)
 
         # Samples from one coalition tend to err together, which matters for the error of a line's total.
-        expected = self.mean + self._slope * (control[..., None] - self.mean_control)
-        pulls = (samples - expected) * (weights[..., None] / (self.weight + TINY))
+        pulls = (weighted - expected * weights[..., None]) / (self.weight + TINY)
         self.together += np.square(by_line(self.game, pulls.swapaxes(0, 1))).sum(1)
         self.apart += by_line(self.game, np.einsum("rpo,rpo->po", pulls, pulls))
 
@@ -176,7 +181,7 @@ def allot(spread: Array, taken: Array, samples: int, most: int, offsets: Array) 
         low, high = (low, middle) if counts(middle).sum() > samples else (middle, high)
     return counts(low).astype(int)
 
-# %% ../../nbs/12_contributions/01_sampling.ipynb #dec47004
+# %% ../../nbs/12_contributions/01_sampling.ipynb #4c1b9655
 def stratified_coalitions(rng: np.random.Generator, count: int, players: int) -> Array:
     "(count, players): coalitions with a rising chance of presence, from 0 to one half."
     chances = (np.arange(count) + rng.random(count)) / (2 * count)
@@ -204,8 +209,8 @@ class Sampler(Estimator[ShapleyValues]):
 
     def next_references(self, count: int) -> Array:
         "So many references, dealt from shuffled decks so that all are used equally often."
-        while len(self._deck) < count:
-            self._deck = np.append(self._deck, self.rng.permutation(len(self.game.reference)))
+        size = len(self.game.reference)
+        self._deck = np.append(self._deck, shuffled(self.rng, ceil_div(count - len(self._deck), size), size))
         dealt, self._deck = self._deck[:count], self._deck[count:]
         return self.rng.permutation(dealt)
 
@@ -233,14 +238,16 @@ class Sampler(Estimator[ShapleyValues]):
         np.add.at(weights, ((cumulative[:-1, players] <= drawn).sum(0), players), importance.mean(0)[players])
 
         at, players = np.nonzero(weights)
+        anchor_of_row = np.concatenate([np.arange(anchors), at])  # the anchors themselves come first
+        flipped_in_row = np.concatenate([np.full(anchors, -1), players])
+        outputs = []
+        for first in range(0, len(anchor_of_row), game.rows_at_once):
+            anchor, flipped = (rows[first : first + game.rows_at_once] for rows in (anchor_of_row, flipped_in_row))
+            rows = coalitions[anchor] ^ (flipped[:, None] == np.arange(game.players))
+            outputs.append(self.pair_differences(rows, references[anchor]))
+        of_anchors, of_flips = np.split(np.concatenate(outputs), [anchors])
         samples = np.zeros((*weights.shape, len(game.rounding)))
-        outputs = self.pair_differences(coalitions, references)
-        for first in range(0, len(at), game.rows_at_once):
-            anchor, player = at[first : first + game.rows_at_once], players[first : first + game.rows_at_once]
-            flipped = coalitions[anchor]
-            flipped[np.arange(len(anchor)), player] ^= True
-            change = self.pair_differences(flipped, references[anchor]) - outputs[anchor]
-            samples[anchor, player] = np.where(coalitions[anchor, player, None], -change, change)
+        samples[at, players] = np.where(coalitions[at, players, None], -1, 1) * (of_flips - of_anchors[at])
         self.changes.add(samples, references, weights)
 
     def pair_differences(self, coalitions: Array, references: Array) -> Array:

@@ -267,10 +267,10 @@ class OneSeries:
             shared[X] = shared[X] + np.einsum("ptf,po->tfo", shares, values[: len(shares)])
         return shared
 
-# %% ../../nbs/12_contributions/07_solving.ipynb #60abab9d
+# %% ../../nbs/12_contributions/07_solving.ipynb #0a3b3a88
 METHODS = ("auto", "exact", "gradients", "mc")
 _MOST_BY_DEFAULT = 4096  # players, by calls
-_GOOD_ENOUGH = 0.005  # the squared error, as a share of the signal, at which gradients stop by default
+_GOOD_ENOUGH = 0.01  # the squared error, as a share of the signal, at which gradients stop by default
 
 
 def default_budget(players: int, references: int) -> int:

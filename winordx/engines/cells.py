@@ -272,7 +272,7 @@ class TunedCell(Cell):
             x = states[-1][0]
         return x, stacked(states)
 
-# %% ../../nbs/08_engines/03_cells.ipynb #c5ebcce6
+# %% ../../nbs/08_engines/03_cells.ipynb #49fe39b3
 _FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC"]
 _BEST_FLAGS_FIRST: tuple[list[str], ...] = (["-march=native", "-fopenmp"], ["-march=native"], [])
 
@@ -280,11 +280,12 @@ _BEST_FLAGS_FIRST: tuple[list[str], ...] = (["-march=native", "-fopenmp"], ["-ma
 @cache
 def _compiled(compiler: str) -> ctypes.CDLL | str:
     source = resources.files("winordx.engines").joinpath("gates.c").read_text(encoding="utf-8")
+    words = shlex.split(compiler.replace(os.sep, "/"))  # to shlex, a backslash of a Windows path would be an escape
     reason = ""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         target = str(Path(folder, "gates.so"))
         for flags in _BEST_FLAGS_FIRST:
-            command = [*shlex.split(compiler), *_FLAGS, *flags, "-xc", "-", "-o", target]
+            command = [*words, *_FLAGS, *flags, "-xc", "-", "-o", target]
             try:
                 subprocess.run(command, input=source, text=True, capture_output=True, check=True)
                 return ctypes.CDLL(target)

@@ -103,7 +103,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 Done = Callable[[float], object]  # is told each share of a job as it is finished
 
-# %% ../../nbs/08_engines/01_engine.ipynb #8dea6b08
+# %% ../../nbs/08_engines/01_engine.ipynb #d2b19dbe
 class Engine(ABC):
     "A way to get a model's outputs for rollouts."
 
@@ -164,6 +164,14 @@ class Engine(ABC):
             outputs.append(self.run(rollouts).reshape(count, -1, self.model.outputs.size))
             done(costs[steps].sum() / costs.sum())
         return torch.cat(outputs, 1)
+
+    def steps_to_follow(self) -> int:
+        "How many of the latest steps `follow` must be shown."
+        return 1
+
+    def follow(self, rows: Batch, starting: slice) -> Tensor:
+        "Raw outputs (rows, outputs) for live rows that grew by a step. Those in `starting` take the past of row 0."
+        raise NotImplementedError
 
     def kept_numbers(self) -> int:
         "How many numbers `prepare` keeps for each step of each series."
@@ -339,7 +347,7 @@ def not_convolutional(model: BoundModel) -> str | None:
         return "the model has recurrent layers beside its convolutions"
     return Causal.unsuitable(model)
 
-# %% ../../nbs/08_engines/01_engine.ipynb #ca9fcad7
+# %% ../../nbs/08_engines/01_engine.ipynb #fe63dfe6
 class CroppedCausal(SplicingEngine):
     "Calls the model once for each start, on no more of the past than its convolutions see."
 
@@ -361,3 +369,9 @@ class CroppedCausal(SplicingEngine):
     def prepare(self, batch: Batch, done: Done = float) -> Tensor:
         self.batch = batch
         return self.step_by_step(2**22 // (self.field * batch.x.shape[2]), done)
+
+    def steps_to_follow(self) -> int:
+        return self.field
+
+    def follow(self, rows: Batch, starting: slice) -> Tensor:
+        return self.model.batched(rows, last=True)[:, 0]

@@ -318,7 +318,7 @@ class ResumeTriton(Resume):
     cell = TritonCell
     needs_compile = True
 
-# %% ../../nbs/08_engines/05_recurrent.ipynb #e239840a
+# %% ../../nbs/08_engines/05_recurrent.ipynb #2d5629d3
 class LoopStepper(StateStepper):
     "Keeps what a cell returns at each turn of a model's loop."
 
@@ -327,12 +327,23 @@ class LoopStepper(StateStepper):
     def __init__(self, layer: nn.RNNCellBase) -> None:
         self.layer = layer
         self.forward = layer.forward
+        self.replayed: State = ()  # what the cell is to return at the next turn of `keep`
         self.reset()
 
     def keep(self, *args: Any, **kwargs: Any) -> Any:
         returned = self.forward(*args, **kwargs)
-        self.states.append(tuple(part.clone() for part in (returned if is_lstm(self.layer) else [returned])))
+        parts = returned if is_lstm(self.layer) else [returned]
+        for part, replayed in zip(parts, self.replayed):
+            part.copy_(replayed)
+        self.replayed = ()
+        self.states.append(tuple(part.clone() for part in parts))
         return returned
+
+    def branch(self, rows: slice) -> None:
+        self.replayed = self.states[-1] if self.states else ()
+        self.states = []
+        for part in self.replayed:
+            part[rows] = part[0]
 
     def advance(self, *args: Any, **kwargs: Any) -> Any:
         returned = self.forward(*args, **kwargs)
@@ -345,7 +356,7 @@ class LoopStepper(StateStepper):
             self.starting = None
         return returned
 
-# %% ../../nbs/08_engines/05_recurrent.ipynb #33692766
+# %% ../../nbs/08_engines/05_recurrent.ipynb #9f71c3ef
 class ResumeLoop(SplicingEngine):
     "Replays the step before each start, at which the model's cells return their kept states."
 
@@ -384,3 +395,11 @@ class ResumeLoop(SplicingEngine):
             stepper.restore(rollouts)
         changed = spliced(rollouts, self.batch, np.resize(first, len(rollouts)), width)
         return call_with(self.model, changed, {stepper.layer: stepper.advance for stepper in self.steppers})[:rows]
+
+    def steps_to_follow(self) -> int:
+        return 2
+
+    def follow(self, rows: Batch, starting: slice) -> Tensor:
+        for stepper in self.steppers:
+            stepper.branch(starting)
+        return call_with(self.model, rows, {stepper.layer: stepper.keep for stepper in self.steppers})[:, -1]

@@ -6,12 +6,12 @@
 __all__ = ['ROUTES', 'ENGINES', 'AnyEngine', 'typical_sizes', 'gaps_between', 'double_twin', 'probe_series', 'probe', 'Verified',
            'Search']
 
-# %% ../../nbs/08_engines/06_routes.ipynb #dbbb9eb4
+# %% ../../nbs/08_engines/06_routes.ipynb #06a78021
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ from winordx.engines.engine import (
     Rollouts,
     Windowed,
     beside,
+    excerpts,
     receptive_field,
     spliced,
 )
@@ -119,7 +120,7 @@ def double_twin(model: BoundModel, sample: Batch) -> BoundModel | None:
         return twin
     return None
 
-# %% ../../nbs/08_engines/06_routes.ipynb #65f618f0
+# %% ../../nbs/08_engines/06_routes.ipynb #db1c0908
 def _spiked(x: Array, towards: Array) -> list[Array]:
     "x of (time, feature), with a spike and with a plateau to the values `towards`."
     length, features = x.shape
@@ -143,7 +144,9 @@ def probe_series(model: BoundModel, inputs: Inputs) -> Batch:
         seen = data.x[..., feature][data.real]
         up[:, feature] = np.fmax.reduce(seen)
         down[:, feature] = np.fmin.reduce(seen)
-    series = model.tensor(np.stack([x, *_spiked(x, up), *_spiked(x, down)]))
+    is_up = np.random.default_rng(0).random((6, *x.shape)) < 0.5
+    swings = np.where(np.isnan(x), x, np.where(is_up, up, down))
+    series = model.tensor(np.stack([x, *_spiked(x, up), *_spiked(x, down), *swings]))
     return batch[np.zeros(len(series), int)].with_x(series)
 
 # %% ../../nbs/08_engines/06_routes.ipynb #bea9ade5
@@ -188,48 +191,87 @@ def probe(route: type[Engine], model: BoundModel, sample: Batch) -> None:
     if gap > (_IN_DOUBLE if model.dtype == torch.float64 else _WITHOUT_TWIN):
         raise Mismatch(f"it differs from plain calls by {gap:.2g} on a probe")
 
-# %% ../../nbs/08_engines/06_routes.ipynb #49a2f8d4
-@dataclass(frozen=True)
-class _Spots:
-    "Changed series, and what the engine said at the last step of their rollouts."
-
-    batch: Batch
-    lengths: Array
-    outputs: Tensor  # (rows, outputs)
+# %% ../../nbs/08_engines/06_routes.ipynb #a93a9a64
+def _at_steps(values: Tensor, rollouts: Rollouts, time: Array) -> Tensor:
+    "(pairs, 1, steps, size): the real series' `values` at the steps `time`, and NaN after each rollout's end."
+    last = rollouts.stop[:, None] - 1
+    chosen = excerpts(Batch(values), rollouts.series, np.minimum(time, last)).x
+    return chosen.masked_fill(beside(chosen, time > last)[..., None], torch.nan)[:, None]
 
 
-def _draw_spots(batch: Batch, rollouts: Rollouts, outputs: Tensor, count: int, rng: np.random.Generator) -> _Spots:
-    pair = rng.integers(len(rollouts), size=count)
-    variant = rng.integers(rollouts.variants, size=count)
-    lag = np.minimum(rollouts.steps[pair], outputs.shape[2]) - 1
-    pairs, variants, lags = beside(outputs, np.stack([pair, variant, lag]))
-    removed = None if rollouts.removed is None else rollouts.removed[pairs, variants, None]
-    inputs = rollouts.inputs[pairs, variants, None]
-    drawn = Rollouts(rollouts.series[pair], rollouts.start[pair], rollouts.steps[pair], inputs, removed)
-    changed = spliced(drawn, batch, np.zeros(count, int), batch.x.shape[1])
-    return _Spots(changed, drawn.stop, outputs[pairs, variants, lags])
+def _claims(
+    rollouts: Rollouts,
+    moved: Tensor,  # (pairs, variants): the first claim
+    x: Tensor,  # the real series
+    weights: Tensor,  # (feature,): one over each variance
+    rng: np.random.Generator,
+) -> Tensor:
+    "(pairs, variants, 3): the claims of each rollout."
+    time = rollouts.start[:, None] + np.arange(rollouts.inputs.shape[2])
+    real = _at_steps(x, rollouts, time).expand_as(rollouts.inputs)
+    strayed = nn.functional.mse_loss(rollouts.inputs, real, reduction="none").nansum(2) @ weights
+    lots = beside(x, rng.random(moved.shape, np.float32))
+    return torch.stack([moved.float(), strayed.float(), lots], 2)
+
+# %% ../../nbs/08_engines/06_routes.ipynb #2a56eac2
+class _Spots(NamedTuple):
+    "Rollouts that were set aside, and what the engine said for them. All are (spots, kinds of claim, ...)."
+
+    claims: Tensor
+    places: Tensor  # its series, start, steps, and the step of its first output
+    inputs: Tensor  # (..., steps, feature)
+    removed: Tensor
+    outputs: Tensor  # (..., steps or 1, outputs)
 
 
-def _joined(spots: list[_Spots]) -> _Spots:
-    first = spots[0].batch
-    extras = {name: torch.cat([spot.batch.extras[name] for spot in spots]) for name in first.extras}
-    batch = replace(first, x=torch.cat([spot.batch.x for spot in spots]), extras=extras)
-    lengths = np.concatenate([spot.lengths for spot in spots])
-    return _Spots(batch, lengths, torch.cat([spot.outputs for spot in spots]))
+def _strongest(rollouts: Rollouts, outputs: Tensor, first_end: Array, claims: Tensor, count: int) -> _Spots:
+    "The `count` strongest of `rollouts` by each kind of claim."
+    of_pair, variants = claims.max(1)
+    strongest, pair = of_pair.topk(min(count, len(rollouts)), 0)
+    variant = variants.gather(0, pair)
+    places = beside(outputs, np.stack([rollouts.series, rollouts.start, rollouts.steps, first_end], 1))
+    inputs = rollouts.inputs[pair, variant]
+    removed = (
+        torch.zeros_like(inputs, dtype=torch.bool) if rollouts.removed is None else rollouts.removed[pair, variant]
+    )
+    return _Spots(strongest, places[pair], inputs, removed, outputs[pair, variant])
 
 
-def _plain_answers(engine: Engine, spots: _Spots) -> Tensor:
-    "What plain calls give in place of `spots.outputs`."
+def _merged(old: _Spots, new: _Spots, count: int) -> _Spots:
+    "The `count` strongest of both."
+
+    def joined(first: Tensor, second: Tensor) -> Tensor:
+        if first.ndim == 4:
+            width = max(first.shape[2], second.shape[2])
+            first, second = (nn.functional.pad(part, (0, 0, 0, width - part.shape[2])) for part in (first, second))
+        return torch.cat([first, second])
+
+    both = _Spots(*map(joined, old, new))
+    chosen = both.claims.topk(min(count, len(both.claims)), 0).indices
+    kinds = torch.arange(chosen.shape[1], device=chosen.device)
+    return _Spots(*(part[chosen, kinds] for part in both))
+
+# %% ../../nbs/08_engines/06_routes.ipynb #1cb7667c
+def _spot_gaps(engine: Engine, changed: Batch, ends: Array, outputs: Tensor, typical: Tensor) -> Tensor:
+    "(rows,): how far `outputs` are from plain calls on `changed`, at the steps `ends`. The strongest come first."
     if _one_call_is_enough(engine):
-        rows, ends = beside(spots.outputs, np.stack([np.arange(len(spots.batch)), spots.lengths - 1]))
-        return engine.model.batched(spots.batch.steps(0, spots.lengths.max()))[rows, ends]
-    answers = torch.empty_like(spots.outputs)
-    for length in np.unique(spots.lengths).tolist():
-        rows = beside(answers, np.flatnonzero(spots.lengths == length))
-        answers[rows] = engine.last_outputs(spots.batch.steps(0, length)[rows])[:, 0].to(answers)
-    return answers
+        stops = ends[:, -1] + 1
+        expected = torch.empty_like(outputs)
+        for band in np.array_split(np.argsort(stops), min(3, len(stops))):  # an early stop needs no long row
+            rows = beside(outputs, band)
+            answers = engine.model.batched(changed.steps(0, stops[band].max())[rows])
+            expected[rows] = answers.take_along_dim(beside(answers, ends[band, :, None]), 1).to(outputs)
+    else:
+        is_checked = np.zeros(ends.shape, bool)
+        is_checked[:, -1] = True
+        is_checked[:6, :4] = True
+        expected = outputs.clone()
+        for end in np.unique(ends[is_checked]).tolist():
+            rows, lags = beside(outputs, np.stack(np.nonzero(is_checked & (ends == end))))
+            expected[rows, lags] = engine.last_outputs(changed.steps(0, end + 1)[rows])[:, 0].to(outputs)
+    return gaps_between(engine.model.outputs, outputs, expected, typical)
 
-# %% ../../nbs/08_engines/06_routes.ipynb #ad00195b
+# %% ../../nbs/08_engines/06_routes.ipynb #7e249921
 class Verified:
     "An engine that raises `Mismatch` when it strays from plain calls."
 
@@ -250,19 +292,18 @@ class Verified:
         self.model.outputs.check_range(real)
         self.typical = typical_sizes(real)
         self.extremes: list[Tensor] = []
-        self.spots: list[_Spots] = []
-        self.spots_per_start = max(16, len(batch)) / lengths.sum()
-        self.spots_due = 1.0
+        self.base = base
+        variances = (batch.x - batch.x.nanmean((0, 1))).square().nanmean((0, 1))
+        self.weights = variances.reciprocal().nan_to_num(0, 0)
+        self.spots: _Spots | None = None
         return base
 
-    def run(self, rollouts: Rollouts, last: bool = False, share: float = 1.0) -> Tensor:
-        "As the engine's. `share` is the part of a start's work that each pair here stands for."
+    def run(self, rollouts: Rollouts, last: bool = False) -> Tensor:
+        "As the engine's."
         outputs = self.engine.run(rollouts, last)
         self.extremes.extend(outputs.aminmax())
-        self.spots_due += self.spots_per_start * len(rollouts) * share
-        if not self.is_plain and (count := int(self.spots_due)):
-            self.spots_due -= count
-            self.spots.append(_draw_spots(self.engine.batch, rollouts, outputs, count, self.rng))
+        if not self.is_plain:
+            self._set_aside(rollouts, outputs, first_end=rollouts.stop - 1 if last else rollouts.start)
         return outputs
 
     def finish(self) -> None:
@@ -270,11 +311,24 @@ class Verified:
         kind = self.model.outputs
         if self.extremes:
             kind.check_range(torch.stack(self.extremes)[:, None].expand(-1, kind.size))
-        if self.spots:
-            spots = _joined(self.spots)
-            expected = _plain_answers(self.engine, spots)
-            gaps = gaps_between(kind, spots.outputs[:, None], expected[:, None], self.typical)
-            self._judge(gaps, spots.batch, spots.lengths, "a series with replaced values")
+        if self.spots is None:
+            return
+        _, places, inputs, removed, outputs = (part.flatten(0, 1) for part in self.spots)
+        series, start, steps, first_end = to_numpy(places).T
+        rollouts = Rollouts(series, start, steps, inputs[:, None], removed[:, None])
+        changed = spliced(rollouts, self.engine.batch, np.zeros_like(start), self.base.shape[1])
+        ends = np.minimum(first_end[:, None] + np.arange(outputs.shape[1]), rollouts.stop[:, None] - 1)
+        outputs = outputs.take_along_dim(beside(outputs, ends - first_end[:, None])[..., None], 1)
+        gaps = _spot_gaps(self.engine, changed, ends, outputs, self.typical)
+        self._judge(gaps, changed, rollouts.stop, "a series with replaced values")
+
+    def _set_aside(self, rollouts: Rollouts, outputs: Tensor, first_end: Array) -> None:
+        original = _at_steps(self.base, rollouts, first_end[:, None] + np.arange(outputs.shape[2]))
+        moved = ((outputs - original).abs() / self.typical).nansum(3).amax(2)
+        claims = _claims(rollouts, moved, self.engine.batch.x, self.weights, self.rng)
+        count = max(16, len(self.base) // 2)
+        strongest = _strongest(rollouts, outputs, first_end, claims, count)
+        self.spots = strongest if self.spots is None else _merged(self.spots, strongest, count)
 
     def _judge(self, gaps: Tensor, batch: Batch, lengths: Array, what: str) -> None:
         "Raise unless the gap of each row of `batch` is small, or is rounding."

@@ -166,7 +166,7 @@ def folded_norms(model: BoundModel) -> dict[nn.Module, Forward]:
         if type(norm) is nn.BatchNorm1d and norm.running_mean is not None and norm.running_var is not None
     }
 
-# %% ../../nbs/08_engines/02_stepping.ipynb #08843122
+# %% ../../nbs/08_engines/02_stepping.ipynb #826890ce
 def of_two_rows_or_more(batch: Batch) -> Batch:
     "As for rollouts: a lone series is doubled."
     return batch[torch.zeros(2, dtype=torch.long, device=batch.x.device)] if len(batch) == 1 else batch
@@ -213,6 +213,11 @@ class SteppingEngine(Engine):
             step = rows[: max(2, alive)].steps(lag, lag + 1)
             by_row[:alive, 0 if last else lag] = self.steppers.call(step, keep=False)[:alive, 0]
         return outputs[:pairs]
+
+    def follow(self, rows: Batch, starting: slice) -> Tensor:
+        for stepper in self.steppers:
+            stepper.branch(starting)
+        return self.steppers.call(rows, keep=True)[:, 0].clone()
 
 # %% ../../nbs/08_engines/02_stepping.ipynb #780a7108
 class ConvStepper(LayerStepper):
@@ -333,10 +338,11 @@ def _sight(rollouts: Rollouts, mask: Tensor, padding: Tensor | None, like: Tenso
         own = own + hidden.gather(2, time[:, None].expand(-1, rollouts.variants, -1))[:, None, :, None]
     return _Sight(beside(like, rollouts.series), time, past, own)
 
-# %% ../../nbs/08_engines/02_stepping.ipynb #6c884b57
+# %% ../../nbs/08_engines/02_stepping.ipynb #3411d77f
 class _Kept(NamedTuple):
     keys: Tensor  # (series, heads, time, head size)
     values: Tensor
+    activation: Forward  # the one that the layer really applied
 
 
 def _heads(attention: nn.MultiheadAttention, x: Tensor) -> tuple[Tensor, ...]:
@@ -366,7 +372,7 @@ def _through_layer(layer: nn.TransformerEncoderLayer, x: Tensor, kept: _Kept, si
     "What `layer` computes, in evaluation mode."
 
     def feed_forward(x: Tensor) -> Tensor:
-        return layer.linear2(layer.activation(layer.linear1(x)))
+        return layer.linear2(kept.activation(layer.linear1(x)))
 
     if layer.norm_first:
         x = _attend(layer.self_attn, layer.norm1(x), kept, sight).add_(x)
@@ -397,7 +403,23 @@ def _arguments(
         raise Mismatch("the encoder has a mask for each series or head")
     return src, mask, src_key_padding_mask
 
-# %% ../../nbs/08_engines/02_stepping.ipynb #6d4922ac
+# %% ../../nbs/08_engines/02_stepping.ipynb #83d75432
+def _watched(layer: nn.TransformerEncoderLayer, *arguments: Tensor | None) -> tuple[Tensor, Forward]:
+    "The output of `layer`, and the activation that it applied."
+    activation: Forward = nn.functional.gelu if layer.activation_relu_or_gelu == 2 else nn.functional.relu
+    linear = layer.linear1.forward
+
+    def unfused(x: Tensor) -> Tensor:
+        nonlocal activation
+        activation = layer.activation
+        return linear(x)
+
+    forward: Forward = type(layer).forward
+    with standing_in({layer.linear1: unfused}):
+        output = forward(layer, *arguments)
+    return output, activation
+
+# %% ../../nbs/08_engines/02_stepping.ipynb #3248dc36
 class AttentionStepper(LayerStepper):
     "Keeps the keys and values of each layer of an encoder, and its outputs."
 
@@ -415,8 +437,9 @@ class AttentionStepper(LayerStepper):
         x, mask, padding = _arguments(*args, **kwargs)
         for layer in self.layers:
             attended = (layer.norm1(x) if layer.norm_first else x).movedim(self.time_axis, 1)
-            self.kept.append(_Kept(*_heads(layer.self_attn, attended)[1:]))
-            x = type(layer).forward(layer, x, _additive(mask, x), None if padding is None else _additive(padding, x))
+            _, keys, values = _heads(layer.self_attn, attended)
+            x, activation = _watched(layer, x, _additive(mask, x), None if padding is None else _additive(padding, x))
+            self.kept.append(_Kept(keys, values, activation))
         x = self.last_norm(x)
         self.outputs = x.movedim(self.time_axis, 1).clone(memory_format=torch.contiguous_format)
         return x

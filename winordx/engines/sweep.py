@@ -84,7 +84,7 @@ def has_effect(
     in_group = torch.einsum("pglf,gf->pgl", differs.float(), members.float())
     return (in_group.cumsum(2) > 0) & in_series
 
-# %% ../../nbs/08_engines/08_sweep.ipynb #961acc0f
+# %% ../../nbs/08_engines/08_sweep.ipynb #b61792a3
 def is_worth_skipping(engine: Verified, rollouts: Rollouts, remaining: Array) -> bool:
     "Whether to run only the last `remaining` steps, (pairs, groups), of each rollout."
     share = remaining.mean(1).sum() / rollouts.steps.sum()
@@ -113,17 +113,16 @@ def run_remaining(
     remaining: Array,  # (pairs, groups): the steps from each group's first change on
     original: Tensor,  # (pairs, steps or 1, outputs): the real series' outputs at the steps that are asked for
     last: bool,
-    share: float,
 ) -> Tensor:
-    "What `engine.run(rollouts, last, share)` gives, from the remaining steps alone."
-    pairs, groups = remaining.shape
+    "What `engine.run(rollouts, last)` gives, from the remaining steps alone."
+    groups = remaining.shape[1]
     outputs = original[:, None, None].repeat(1, groups, rollouts.variants // groups, 1, 1)
     longest_first = np.argsort(-remaining.ravel(), kind="stable")[: np.count_nonzero(remaining)]
     if len(longest_first):
         pair, group = np.divmod(longest_first, groups)
         steps = remaining[pair, group]
         shortened = _from_first_change(rollouts, groups, pair, group, steps)
-        answers = engine.run(shortened, last, share * pairs / len(shortened))
+        answers = engine.run(shortened, last)
 
         row, lag = np.nonzero(np.arange(answers.shape[2]) < steps[:, None])
         column = lag if last else lag + (rollouts.steps[pair] - steps)[row]
@@ -192,7 +191,7 @@ def _changes_a_mask(batch: Batch) -> Tensor | None:
     masks = [batch.extras[name] != removed for name, removed in batch.per_step.items() if removed is not None]
     return torch.stack([mask.reshape(batch.x.shape) for mask in masks]).any(0) if masks else None
 
-# %% ../../nbs/08_engines/08_sweep.ipynb #891de897
+# %% ../../nbs/08_engines/08_sweep.ipynb #7ec293e6
 Draw = Callable[[Tensor, Tensor, Tensor], Tensor]  # (series, step, groups) -> (pairs, groups or 1, samples, feature)
 _ROWS_PER_CALL = 32
 
@@ -297,9 +296,9 @@ class Prepared:
         share = effect.shape[1] / len(self.members)
         remaining = effect.numpy().sum(2) if self.capacity.may_wait else None
         if remaining is not None and is_worth_skipping(self.verified, rollouts, remaining):
-            outputs = run_remaining(self.verified, rollouts, remaining, original, last, share)
+            outputs = run_remaining(self.verified, rollouts, remaining, original, last)
         else:
-            outputs = self.verified.run(rollouts, last, share)
+            outputs = self.verified.run(rollouts, last)
         cost = share * self.verified.engine.cost(rollouts.start, rollouts.steps).sum()
         self.progress.add((1 - self.share_of_preparing) * cost)
         return outputs

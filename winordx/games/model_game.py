@@ -89,7 +89,7 @@ class BlendedEmbeddings(TorchFunctionMode):
             self.watched[id(result)] = result, codes, torch.cat(origins, *args, **kwargs)
         return result
 
-# %% ../../nbs/10_games/05_model_game.ipynb #ce7f34c9
+# %% ../../nbs/10_games/05_model_game.ipynb #accbf478
 class Rows(NamedTuple):
     "Some rows for the model."
 
@@ -170,7 +170,9 @@ class ModelGame(Game):
                 with BlendedEmbeddings(codes) if codes else nullcontext():
                     raw = self.model(batch)[:, self.step]
                 outputs = self.readout(raw)
-                by_output = [torch.autograd.grad(total, part_way, retain_graph=True)[0] for total in outputs.sum(0)]
+                *others, last = outputs.sum(0)
+                by_output = [torch.autograd.grad(total, part_way, retain_graph=True)[0] for total in others]
+                by_output += torch.autograd.grad(last, part_way)
             values.append(to_numpy(outputs))
             slopes.append(to_numpy(torch.stack(by_output, 2)))
         return np.concatenate(values), np.concatenate(slopes).astype(np.float64)

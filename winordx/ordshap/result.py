@@ -302,6 +302,9 @@ class OrderExplanation(Result):
     def _preview(self) -> pd.DataFrame:
         return self.top(5, series=0).drop(columns=["series", "id", "player", "start", "stop", "feature"])
 
+    def _targets(self) -> Array:
+        return np.array([self._output_name(series) for series in range(len(self))])
+
     def _scores(self) -> pd.DataFrame:
         "A row for each step of each player, with an even share of its scores."
         players = self.players

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 from ..contributions.account import number
@@ -59,17 +60,20 @@ def _value_in_words(exp: Explanation, cell: dict[Any, Any]) -> str:
         text = names[int(cell["value"])]
     elif cell.get("unit"):
         text += f" {cell['unit']}"
-    return text if cell.get("measured", True) else f"{text} (not measured then)"
+    if cell.get("measured", True):
+        return text
+    line = cell["series"], slice(exp.lengths[cell["series"]]), exp.feature_names.index(cell["feature"])
+    is_a_known_constant = np.asarray(exp.data.measured)[line].any() and np.ptp(exp.x[line]) == 0
+    return text if is_a_known_constant else f"{text} (not measured then)"
 
 
 def _top_rows(exp: Explanation, series: int) -> list[list[str]]:
-    by = "score" if exp.at is None else "signed"
-    top = exp.top(5, series=series, by=by)
+    top = exp.top(5, series=series)
     rows = []
-    for cell in top[top[by] != 0].to_dict("records"):
+    for cell in top[(top["score"] != 0) | (top["signed"] != 0)].to_dict("records"):
         row = [cell["feature"], moment(exp.data, series, cell["time"]), _value_in_words(exp, cell)]
         row.append(number(cell["signed"], "+"))
-        if by == "score":
+        if exp.at is None:
             row.append(number(cell["score"]))
         rows.append(row)
     return rows

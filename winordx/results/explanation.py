@@ -33,7 +33,7 @@ from .result import Result, by_series
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/03_results/03_explanation.ipynb #546ef900
+# %% ../../nbs/03_results/03_explanation.ipynb #edc3cd72
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Explanation(Result):
     """How much each observation mattered to a model's predictions.
@@ -73,6 +73,10 @@ class Explanation(Result):
         if self._ranked_by == "score":
             cell = np.unravel_index(self.values.argmax(), self.values.shape)
             finding = f"highest score: {rounded(self.values[cell], 3)}"
+        elif self._ranked_by == "either":
+            sizes = self._sizes(slice(None), "either")
+            cell = np.unravel_index(sizes.argmax(), sizes.shape)
+            finding = f"largest effect: {rounded(sizes[cell], 3)}"
         else:
             signed = np.asarray(self.signed)
             largest = signed.argmax() if signed.max() >= -signed.min() else signed.argmin()  # with no copy of the array
@@ -94,10 +98,11 @@ class Explanation(Result):
         k: int = 5,  # how many cells of each series
         *,
         series: int | None = None,  # only this series, by its place in the input; None for all
-        by: str = "score",  # or "signed", for the largest pushes in either direction
+        by: str | None = None,  # "score", or "signed" for the largest pushes either way, as is the default with `at`
     ) -> pd.DataFrame:
-        "The `k` highest-scoring cells of each series, best first."
+        "The `k` cells of each series that mattered most, best first."
         rows = range(len(self)) if series is None else [self._index(series)]
+        by = self._ranked_by if by is None else one_of("by", by, ("score", "signed"))
         return self._top_cells(whole_number("k", k), rows, by)
 
     def plot(
@@ -168,11 +173,28 @@ class Explanation(Result):
 
     @property
     def _ranked_by(self) -> str:
-        "What picks the cells to point at, as an argument for `top`."
-        return "score" if self.at is None or self.signed is None else "signed"
+        "What picks the cells to point at: 'score', 'signed', or 'either' where outputs may cancel in their mean."
+        if self.at is None or self.signed is None:
+            return "score"
+        has_many_values = self.meta.get("output") == "values" and self.predictions.shape[2] > 1
+        is_of_their_mean = self.meta["method"] == "WinIT" and self.meta.get("target") is None
+        return "either" if has_many_values and is_of_their_mean else "signed"
 
     def _sizes(self, series: int | slice, by: str) -> Array:
-        return self.values[series] if by == "score" else np.abs(np.asarray(self.signed)[series])
+        if by == "score":
+            return self.values[series]
+        pushes = np.abs(np.asarray(self.signed)[series])
+        return pushes if by == "signed" else np.maximum(pushes, self.values[series] / self.predictions.shape[2])
+
+    def _targets(self) -> Array | None:
+        is_of_all_outputs = self.signed is None and self.at is None
+        if is_of_all_outputs or self.meta.get("target") is not None or self.meta.get("output", "values") == "values":
+            return None
+        last = self.predictions[np.arange(len(self)), self.lengths - 1 if self.at is None else self.at]
+        is_one_choice = self.meta["output"] != "multilabel" and np.allclose(last.sum(1), 1, atol=1e-3)
+        if last.shape[1] == 2 and is_one_choice:  # class 1 is explained, whichever is predicted
+            return None
+        return np.array(self._output_labels())[last.argmax(1)]
 
     def _scored(self) -> Array:
         "(series, time): the steps that have a score."
@@ -196,7 +218,7 @@ class Explanation(Result):
         return pd.DataFrame(table)
 
     def _preview(self) -> pd.DataFrame:
-        return self.top(5, series=0, by=self._ranked_by)
+        return self.top(5, series=0)
 
     def _cell_table(self, series: Array, steps: Array, columns: Array) -> pd.DataFrame:
         data = self.data
@@ -220,7 +242,7 @@ class Explanation(Result):
         return pd.DataFrame(table)
 
     def _top_cells(self, k: int, rows: Iterable[int], by: str) -> pd.DataFrame:
-        if one_of("by", by, ("score", "signed")) == "signed" and self.signed is None:
+        if by == "signed" and self.signed is None:
             raise ValueError(
                 f"by='signed' needs signed scores, and this explanation by {self.meta['method']} has none."
             )
@@ -249,21 +271,24 @@ class Explanation(Result):
     def _ringed_steps(self, series: int, feature: int) -> list[int]:
         "Where the five strongest cells lie in one feature, unless they are negligible beside the first."
         best = self._top_cells(5, [series], self._ranked_by)
-        sizes = best["score"] if self._ranked_by == "score" else best["signed"].abs()
+        sizes = self._sizes(series, self._ranked_by)[best["time"], best["feature"].cat.codes]
         best = best[sizes > 0.05 * sizes.max()]
         return [step for step, name in zip(best["time"], best["feature"]) if feature in self._members(name)]
+
+    def _output_labels(self) -> list[str]:
+        "What each of the outputs in `predictions` is called."
+        outputs = self.predictions.shape[2]
+        classes = self.meta.get("classes") or self.data.classes
+        if classes is not None and len(classes) == outputs:
+            return [str(name) for name in classes]
+        word = "output" if self.meta.get("output") == "values" else "class"
+        return [f"{word} {output}" for output in range(outputs)]
 
     def _shown_outputs(self, series: int) -> dict[int, str]:
         "The output that was explained, with its name. If all were, the six that rise highest."
         predictions = self.predictions[series, : self.lengths[series]]
         outputs = predictions.shape[1]
-        classes = self.meta.get("classes") or self.data.classes
-        if classes is not None and len(classes) == outputs:
-            names = [str(name) for name in classes]
-        else:
-            word = "output" if self.meta.get("output") == "values" else "class"
-            names = [f"{word} {output}" for output in range(outputs)]
-
+        names = self._output_labels()
         target = self.meta.get("target_index", self.meta.get("target"))
         if isinstance(target, int):
             return {target % outputs: self.meta.get("output_name") or names[target % outputs]}

@@ -6,7 +6,7 @@
 __all__ = ['VERSION', 'ArrayPath', 'R', 'Joining', 'by_series', 'FrozenDict', 'joinings', 'series_arrays', 'with_arrays',
            'Result', 'with_meta', 'listed_meta', 'join']
 
-# %% ../../nbs/03_results/02_result.ipynb #b1ec6e52
+# %% ../../nbs/03_results/02_result.ipynb #a6f6fcc0
 import csv
 import os
 import tempfile
@@ -26,7 +26,7 @@ from numpy.typing import ArrayLike
 from ..core.checks import position, whole_number
 from ..core.series import Array, Split, arrays_of, card, to_numpy
 from ..core.storage import FilePath, Saveable, replacing
-from .summary import divide, draw_summary, sizes_over_time, subgroup_names, summarise
+from .summary import aligned_with_ids, divide, draw_summary, sizes_over_time, subgroup_names, summarise
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -122,7 +122,7 @@ def _checked_rows(rows: Any, count: int) -> slice | Array:
         raise ValueError("That selects no series.")
     return index
 
-# %% ../../nbs/03_results/02_result.ipynb #75024713
+# %% ../../nbs/03_results/02_result.ipynb #1ec5b0ff
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result(Saveable):
     "Some scores, with the input and the settings behind them. `result[rows]` selects series."
@@ -184,6 +184,10 @@ class Result(Saveable):
     def _scores(self) -> pd.DataFrame:
         raise NotImplementedError
 
+    def _targets(self) -> Array | None:
+        "(series,): the name of the output that each one's scores explain. It may be None if that is the same in all."
+        return None
+
     def _score_pieces(self) -> Iterator[pd.DataFrame]:
         "`_scores`, about a million cells at a time."
         rows = max(1, 2**20 // self.x[0].size)
@@ -199,6 +203,8 @@ class Result(Saveable):
         return card(title, [fact.strip() for fact in facts], self._preview().dropna(axis=1, how="all"))
 
     def __getitem__(self, rows: int | slice | ArrayLike) -> Self:
+        if isinstance(rows, pd.Series) and pd.api.types.is_bool_dtype(rows):
+            rows = aligned_with_ids("mask", rows, self.data)
         index = _checked_rows(rows, len(self))
         return with_arrays(self, {path: array[index] for path, array in series_arrays(self).items()})
 
@@ -216,30 +222,34 @@ class Result(Saveable):
     def summary(
         self,
         *,
-        by: ArrayLike | None = None,  # a label for each series, in their order; None for one group of all
+        by: ArrayLike | None = None,  # a label for each series, in their order or as a pandas Series by their ids
     ) -> pd.DataFrame:
-        "A table of each feature's mean size, direction and step, with 95% intervals, for each subgroup."
-        cohort = divide(self.data, by)
+        """A table of each feature's mean size, direction and step, with 95% intervals, for each subgroup.
+
+        Series that are explained for different classes are kept apart, and the column `target` names the class.
+        """
+        cohort = divide(self.data, by, self._targets())
         table = summarise(self._score_pieces(), cohort)
-        if cohort.labels is None:
-            return table.drop(columns="subgroup")
-        return table.assign(subgroup=cohort.labels.take(table["subgroup"].to_numpy()))
+        labels = cohort.labels.iloc[table.pop("subgroup").to_numpy()].reset_index(drop=True)
+        return pd.concat([labels, table], axis=1)
 
     def plot_summary(
         self,
         *,
         features: int = 15,  # how many to show: those with the largest mean size
-        by: ArrayLike | None = None,  # a label for each series, in their order; None for one group of all
+        by: ArrayLike | None = None,  # a label for each series, in their order or as a pandas Series by their ids
     ) -> "Figure":
         "The whole cohort: which features matter, in which direction and when, for each subgroup."
         count = whole_number("features", features)
-        cohort = divide(self.data, by)
+        cohort = divide(self.data, by, self._targets())
         subgroups = subgroup_names(cohort)
         table = summarise(self._score_pieces(), cohort)
         total_sizes = (table["size"] * table["series"]).groupby(table["feature"]).sum()
         shown = list(total_sizes.nlargest(count).index)
         over_time = sizes_over_time(self._score_pieces(), cohort, shown, self.x.shape[1])
         title = f"{self.meta['method']} over {len(self):,} series, with 95% intervals"
+        if len(subgroups) < len(cohort.labels):
+            title += f": the {len(subgroups)} largest of {len(cohort.labels)} subgroups"
         return draw_summary(table, over_time, shown, subgroups, title, self.data.time_unit)
 
 

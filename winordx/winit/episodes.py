@@ -33,7 +33,7 @@ from ..results.explanation import Explanation
 from ..results.plots import moment
 from .scoring import Settings, checked_target
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #f5ffd8f6
+# %% ../../nbs/09_winit/02_episodes.ipynb #6d37f53e
 @dataclass(frozen=True)
 class Episode:
     """A stretch of one feature or group, and what it did to the prediction.
@@ -81,7 +81,7 @@ class Episodes(tuple[Episode, ...]):
 
     def __repr__(self) -> str:
         lines = [f"Series {episode.id}: {episode}" for episode in self]
-        return "\n".join(lines) or "No stretch changes the prediction."
+        return "\n".join(lines) or "No stretch has more than a negligible effect on the prediction."
 
     def _repr_html_(self) -> str:
         series = len({episode.series for episode in self})
@@ -302,7 +302,7 @@ def _changes(
         changes |= {stretch: path[: reaches[stretch]] for stretch, path in zip(stretches, paths)}
     return changes
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #be2784f2
+# %% ../../nbs/09_winit/02_episodes.ipynb #89b92607
 class Effect(NamedTuple):
     "What a stretch did to a prediction."
 
@@ -310,6 +310,7 @@ class Effect(NamedTuple):
     change: float  # the prediction, less the prediction without the stretch
     delay: int  # steps from the stretch's start until half of `change` was reached
     step: int | None  # of the one prediction that is explained; None where `change` is the largest of several
+    is_negligible: bool = False
 
 
 def _output_name(model: BoundModel, index: int) -> str:
@@ -325,9 +326,16 @@ def _output_name(model: BoundModel, index: int) -> str:
     return f"the probability of {'class' if outputs.exclusive or outputs.binary else 'label'} {index}"
 
 
-def _effect(model: BoundModel, changes: Array, upward: Array, target: int | None, step: int | None) -> Effect:
-    "What `changes`, (steps, outputs), amount to. `upward` weighs the outputs, and `step` is the explained one."
-    path = changes @ upward
+def _effect(
+    model: BoundModel,
+    predictions: Array,  # (time, outputs): for the real series
+    start: int,
+    changes: Array,  # (steps from `start`, outputs)
+    upward: Array,  # (outputs,): the weight of each
+    target: int | None,
+    step: int | None,  # the explained one
+) -> Effect:
+    "What `changes` amount to."
     judged = changes if step is None else changes[-1:]
     if np.count_nonzero(upward) == 1:
         index = target if target is not None else 1 if model.outputs.binary else int(upward.argmax())
@@ -337,15 +345,23 @@ def _effect(model: BoundModel, changes: Array, upward: Array, target: int | None
     else:
         index = first_largest(np.abs(judged).max(0))
         subject = _output_name(model, index)
-        path = changes[:, index]
-    size = float(path[first_largest(np.abs(path)) if step is None else -1])
+        upward = np.arange(len(upward)) == index
+    path = changes @ upward
+    lag = first_largest(np.abs(path)) if step is None else len(path) - 1
+    size = float(path[lag])
     delay = int(np.argmax(path * np.sign(size) >= (0.5 - MARGIN) * abs(size)))
-    return Effect(subject, size, delay, step)
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #f6ade675
-def strongest(sizes: dict[ScoredStretch, float], rounding: float) -> list[ScoredStretch]:
+    levels = np.abs(predictions) @ np.abs(upward)
+    if model.outputs.output == "values":
+        least = 1e-6 * levels.max()
+    else:
+        least = max(1e-4, 0.005 * min(levels[start + lag], 1 - levels[start + lag]))
+    return Effect(subject, size, delay, step, is_negligible=abs(size) <= least)
+
+# %% ../../nbs/09_winit/02_episodes.ipynb #5082477e
+def strongest(sizes: dict[ScoredStretch, float]) -> list[ScoredStretch]:
     "The stretches worth telling, by the size of their change."
-    least = max(rounding, (0.1 + MARGIN) * max(map(abs, sizes.values()), default=0))
+    least = (0.1 + MARGIN) * max(map(abs, sizes.values()), default=0)
     left = [stretch for stretch, size in sizes.items() if abs(size) > least]
     kept = []
     while left:
@@ -395,7 +411,7 @@ def measurements(data: Split, series: int, stretch: ScoredStretch) -> Measuremen
     later = line[steps[steps > stretch.end]]
     return Measurements(inside, line[inside], earlier[-1] if len(earlier) else None, later[0] if len(later) else None)
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #0295c818
+# %% ../../nbs/09_winit/02_episodes.ipynb #c50a4436
 def _moved(value: float, before: float, after: float | None, unit: str) -> str:
     "A move from `before` to another `value`. With `after`, it may be told as a spike or a dip."
     came_back = after is not None and (value - after) / (value - before) > 0.5 + MARGIN
@@ -418,16 +434,28 @@ def _stayed(values: Array, before: float | None, unit: str) -> str:
     return f"{text} ({'up' if before < lowest else 'down'} from {old})"
 
 
+def _is_one_move(origin: float, values: Array, end: float) -> bool:
+    "Whether `values` lead from `origin` to another value `end`, and neither leave that way nor turn far back on it."
+    if end == origin:
+        return False
+    way = (values - origin) / (end - origin)
+    setbacks = np.maximum.accumulate(way) - way
+    return not (_exceeds(np.abs(way - 0.5), 0.75).any() or _exceeds(setbacks, 0.5).any())
+
+
 def _quantity(seen: Measurements, shape: str, unit: str) -> str:
     "What a measured quantity did."
     values = seen.values
     if seen.before is not None and (shape == "spike" or len(values) == 1):
-        farthest = values[np.abs(values - seen.before).argmax()]
-        if farthest != seen.before:
+        farthest = values[first_largest(np.abs(values - seen.before))]
+        if _is_one_move(seen.before, values, farthest):
             return _moved(farthest, seen.before, seen.after if shape == "spike" else None, unit)
-    origin = values[0] if seen.before is None else seen.before
-    if shape in ("rise", "fall") and values[-1] != origin:
-        return _moved(values[-1], origin, None, unit)
+    if shape in ("rise", "fall"):
+        first = values[0]
+        last = values[-1]
+        for origin in [first] if seen.before is None else [seen.before, first]:
+            if np.sign(last - origin) == np.sign(last - first) and _is_one_move(origin, values, last):
+                return _moved(last, origin, None, unit)
     return _stayed(values, seen.before, unit)
 
 # %% ../../nbs/09_winit/02_episodes.ipynb #6696820d
@@ -442,12 +470,12 @@ def _category(seen: Measurements, name: Callable[[float], str]) -> str:
         return f"was {name(code)}"
     return f"was {name(code)} (after {name(seen.before)})"
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #8760be23
+# %% ../../nbs/09_winit/02_episodes.ipynb #5e92dffc
 class Event(NamedTuple):
     "What one feature did in a stretch."
 
     text: str
-    has_onset: bool  # whether something was seen to change, so that a delay can be counted from it
+    has_onset: bool  # whether something was seen to change from its first step on, so that a delay can be counted
 
 
 def _period(data: Split, series: int, stretch: ScoredStretch) -> str:
@@ -490,15 +518,16 @@ def describe(
     else:
         what = _category(seen, partial(_code_name, code_names))
     has_onset = seen.before is not None and bool((seen.values != seen.before).any())
+    has_onset = has_onset and int(seen.steps[0]) == stretch.start
     return Event(f"{name} {what} {_timing(data, series, stretch, seen)}", has_onset)
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #40a5f30b
+# %% ../../nbs/09_winit/02_episodes.ipynb #5ceacf26
 def sentence(data: Split, series: int, event: Event, effect: Effect, group: str | None = None) -> str:
     "`event` and its `effect`. With `group`, the effect is that of the whole group."
     cause = "which" if group is None else f"which with the rest of {group!r}"
     verb = "raised" if effect.change > 0 else "lowered"
     amount = f"{abs(effect.change):#.2g}".removesuffix(".")
-    if 100 <= abs(effect.change) < 1e9:
+    if 99.5 <= abs(effect.change) < 1e9:
         amount = f"{abs(effect.change):.0f}"
     if effect.step is None:
         text = f"{event.text}, {cause} {verb} {effect.subject} by up to {amount}"
@@ -511,7 +540,7 @@ def sentence(data: Split, series: int, event: Event, effect: Effect, group: str 
     unit = data.time_unit if data.times is None else "step"
     return f"{text}, mostly within {effect.delay} {unit}{'s' * (effect.delay > 1)}."
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #87126963
+# %% ../../nbs/09_winit/02_episodes.ipynb #34878882
 def _episode(request: EpisodeRequest, series: int, stretch: ScoredStretch, effect: Effect, first_step: int) -> Episode:
     exp = request.exp
     column = exp.names[stretch.column]
@@ -543,9 +572,9 @@ def _episodes_of(request: EpisodeRequest, series: int, engine: Verified) -> list
     batch = model.batch(request.inputs[[series]].steps(0, length))
     base = engine.prepare(batch, np.array([length]))
 
-    predictions = to_numpy(model.outputs.predictions(base[0, model.first_step :]))
-    scale = float(np.abs(predictions).max())
-    if not np.allclose(predictions, exp.predictions[series, model.first_step : length], 1e-3, 1e-3 * scale):
+    predictions = to_numpy(model.outputs.predictions(base[0]))
+    made = predictions[model.first_step :]
+    if not np.allclose(made, exp.predictions[series, model.first_step : length], 1e-3, 1e-3 * np.abs(made).max()):
         raise ValueError(f"exp is not of this model and these extras: the prediction for series {series} differs.")
 
     reaches = {}
@@ -557,9 +586,11 @@ def _episodes_of(request: EpisodeRequest, series: int, engine: Verified) -> list
 
     target = checked_target(model, settings)
     upward = to_numpy(model.outputs.direction(base[:, -1], target))[0]
-    effects = {stretch: _effect(model, changes[stretch], upward, target, step) for stretch in reaches}
-    rounding = 8 * float(np.finfo(predictions.dtype).eps) * scale  # a change this small may be no change
-    kept = strongest({stretch: effect.change for stretch, effect in effects.items()}, rounding)
+    effects = {
+        stretch: _effect(model, predictions, stretch.start, changes[stretch], upward, target, step)
+        for stretch in reaches
+    }
+    kept = strongest({stretch: effect.change for stretch, effect in effects.items() if not effect.is_negligible})
     return [_episode(request, series, stretch, effects[stretch], model.first_step) for stretch in kept[: request.count]]
 
 # %% ../../nbs/09_winit/02_episodes.ipynb #0ecaaee2

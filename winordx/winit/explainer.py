@@ -176,7 +176,7 @@ class WinIT(Explainer[Explanation]):
         >>> print(winit.episodes(exp))
     """
 
-    revision = 2  # of the method's numbers: shards in an `out=` folder of an earlier one are computed again
+    revision = 3  # of the method's numbers: shards in an `out=` folder of an earlier one are computed again
 
     def __init__(
         self,

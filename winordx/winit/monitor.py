@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LiveRows', 'start_live', 'Update', 'in_order', 'Monitor']
 
-# %% ../../nbs/09_winit/03_monitor.ipynb #d5c2af5d
+# %% ../../nbs/09_winit/03_monitor.ipynb #27dd1b21
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -23,10 +23,9 @@ from ..calling.predictor import Predictor
 from ..core.features import Categories, last_observed, membership
 from ..core.inputs import Batch, Inputs, PerStep
 from ..core.series import Array, default_names, numeric, to_numpy
-from ..engines.engine import Mismatch
+from ..engines.engine import CroppedCausal, Engine, Mismatch
 from ..engines.removal import distance, replacements
-from ..engines.routes import ROUTES, Search, Verified
-from ..engines.stepping import SteppingEngine
+from ..engines.routes import ROUTES, Search, Verified, gaps_between, typical_sizes
 from ..models.generators import Generator, forecast_after, forgets_the_past, lacks_a_past
 from .scoring import Settings, checked_target
 
@@ -92,31 +91,43 @@ class _Ring:
         starts = torch.arange(max(0, self.newest + 1 - self.window), self.newest + 1, device=outputs.device)
         return outputs[1:].unflatten(0, (self.window, -1))[starts % self.window]
 
-# %% ../../nbs/09_winit/03_monitor.ipynb #7d4d1592
+# %% ../../nbs/09_winit/03_monitor.ipynb #301bcbd6
 class LiveRows:
     "Rows that advance together, a step at a time. Row 0 is the real series."
 
-    def __init__(self, route: type[SteppingEngine], model: BoundModel, twin: BoundModel | None) -> None:
-        self.route = route
-        self.steppers = route(model).steppers
+    def __init__(self, route: type[Engine], model: BoundModel, twin: BoundModel | None) -> None:
+        self.engine = route(model)
         self.checker = Verified(route(model), twin)
+        self.steps = self.engine.steps_to_follow() + 2  # the latest steps that `advance` takes
+        self.checked = torch.zeros(1, dtype=torch.long, device=model.device)  # rows
 
-    def advance(self, step: Batch, starting: slice) -> Tensor:
-        "The raw outputs (rows, outputs) for one more step. The rows in `starting` first branch from row 0."
-        for stepper in self.steppers:
-            stepper.branch(starting)
-        return self.steppers.call(step, keep=True)[:, 0].clone()
+    def advance(self, recent: Batch, starting: slice) -> Tensor:
+        "The raw outputs (rows, outputs) at the last step of `recent`. The rows in `starting` first branch from row 0."
+        self._check(recent[self.checked])
+        outputs = self.engine.follow(self._shown(recent), starting)
+        moved = (outputs - outputs[0]).abs().nansum(1)
+        moved[0] = torch.inf
+        self.checked = moved.topk(min(8, len(moved))).indices
+        return outputs
 
-    def check(self, recent: Batch) -> None:
-        "Raise unless stepping agrees with plain calls on the last few steps of the real series."
+    def _shown(self, recent: Batch) -> Batch:
+        return recent.steps(-self.engine.steps_to_follow(), None)
+
+    def _check(self, recent: Batch) -> None:
+        "Raise unless the route agrees with plain calls on `recent`."
+        model = self.engine.model
+        if isinstance(self.engine, CroppedCausal):  # it keeps no state, so its earlier steps need no second look
+            cropped, whole = (model.batched(rows, last=True) for rows in (self._shown(recent), recent))
+            if gaps_between(model.outputs, cropped, whole, typical_sizes(whole)).max() < 2e-5:
+                return
         try:
-            self.checker.prepare(recent, np.array([recent.x.shape[1]]))
+            self.checker.prepare(recent, np.full(len(recent), recent.x.shape[1]))
         except Mismatch as mismatch:
-            layers = "recurrent" if self.route.family == "resume" else "convolutional"
+            layers = "recurrent" if self.engine.family == "resume" else "convolutional"
             message = f"The model has memory outside its {layers} layers: {mismatch}. Use engine='prefix'."
             raise ValueError(message) from None
 
-# %% ../../nbs/09_winit/03_monitor.ipynb #564d9582
+# %% ../../nbs/09_winit/03_monitor.ipynb #578a1588
 def _made_up(first: Inputs, steps: int, categories: Categories) -> Inputs:
     "A series of `steps` steps that resembles the single step `first`."
     rng = np.random.default_rng(0)
@@ -131,15 +142,15 @@ def _made_up(first: Inputs, steps: int, categories: Categories) -> Inputs:
 
 
 def start_live(model: BoundModel, made_up: Inputs, wanted: str = "auto", compile: bool = False) -> LiveRows | None:
-    "Live rows on the fastest stepping route that is right for the model, or None if there is none."
+    "Live rows on the fastest route that can follow them and is right for the model, or None if there is none."
     search = Search(model, made_up, wanted, compile)
-    stepping = [route for route in ROUTES if issubclass(route, SteppingEngine)]
-    route = search.first(stepping, lambda engine: engine.prepare(model.batch(made_up), made_up.data.lengths))
+    following = [route for route in ROUTES if route.follow is not Engine.follow]
+    route = search.first(following, lambda engine: engine.prepare(model.batch(made_up), made_up.data.lengths))
     if route is None and wanted == "resume":
         raise search.error()
     return None if route is None else LiveRows(route, model, search.twin)
 
-# %% ../../nbs/09_winit/03_monitor.ipynb #e7b6ceec
+# %% ../../nbs/09_winit/03_monitor.ipynb #1c932fdd
 class Update(NamedTuple):
     """What one observation led to: the prediction now, and how much each of the latest observations mattered to it.
 
@@ -179,13 +190,12 @@ class _Follower:
     def _outputs(self, now: Batch) -> Tensor | None:
         "(rows, outputs) at the new step, if the model predicts there."
         self.past = _appended(self.past, now)
-        needed = 3 if self.live else self.model.context
+        needed = self.live.steps if self.live else self.model.context
         if needed is not None:
             self.past = self.past.steps(-max(needed, self.settings.window), None)
         starting = self.ring.add(self.forecasts(now.x), now.x[0, 0])
         if self.live:
-            self.live.check(self.past.steps(-3, None))
-            return self.live.advance(self.ring.rows(now), starting)
+            return self.live.advance(self.ring.rows(self.past.steps(-self.live.steps, None)), starting)
         if self.ring.newest < self.model.first_step:
             return None
         return self.model.batched(self.ring.rows(self.past), last=True)[:, 0]
@@ -266,7 +276,7 @@ def _check_takes_missing(model: BoundModel, now: Batch) -> None:
     except Exception as error:
         raise ValueError("x_t holds NaN, and the model does not accept it. Fill it in as for training.") from error
 
-# %% ../../nbs/09_winit/03_monitor.ipynb #50d72c95
+# %% ../../nbs/09_winit/03_monitor.ipynb #765e6442
 class Monitor:
     """Explains one series as its observations arrive. `WinIT.monitor` makes one.
 
@@ -317,7 +327,7 @@ class Monitor:
         if self._follower is None:
             self._follower = self._begin(inputs)
             self._names = self._names or _labels(x_t, step.shape[2])
-            self.engine = self._follower.live.route.family if self._follower.live else "prefix"
+            self.engine = self._follower.live.engine.family if self._follower.live else "prefix"
 
         model = self._follower.model
         with borrowed(model.module, model.device):
