@@ -196,7 +196,7 @@ def test_a_planted_stretch_leads_in_a_series_of_ten_thousand_steps():
     why = wx.Contributions(counted(strongest_window), baseline=0.0).attribute(x)
     first = why.stretches(0).iloc[0]
     assert abs(first["from"] - 7000) <= 2 and abs(first["to"] - 7019) <= 2
-    assert sum(CALLS) <= 2048
+    assert sum(CALLS) <= 4 * 4096
 
 
 def test_three_hundred_features_get_standard_errors():

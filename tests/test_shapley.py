@@ -196,7 +196,7 @@ def test_what_gradients_miss_is_found_by_calls(name, also_smooth, seed):
     model = values(lambda x: 1 + x[..., 0] @ weights + blind(x))
     why = wx.Contributions(model, baseline=0.0, seed=seed).attribute(np.ones((1, 40, 1)))
     assert_allclose(
-        why.signed[0, :, 0], weights + pd.Series(hidden).reindex(range(40), fill_value=0).to_numpy(), atol=1e-9
+        why.signed[0, :, 0], weights.numpy() + pd.Series(hidden).reindex(range(40), fill_value=0).to_numpy(), atol=1e-9
     )
     assert why.meta["estimator"] == "mc" and why.meta["skipped"]["gradients"]
     with pytest.raises(ValueError, match="method='gradients' cannot be used"):
@@ -472,10 +472,12 @@ def test_named_outputs_equal_single_ones_and_survive_saving(make, tmp_path):
 def test_a_few_outputs_go_by_gradients():
     x = doubles(1, 50, 2) / 10
     model = values(lambda x: torch.stack([cubic(x), 1e6 * cubic(-2 * x)], 1))
-    outputs = wx.Contributions(model, baseline=0.0).attribute_outputs(x)
-    assert outputs.meta["estimator"] == "gradients"
-    assert relative_error(outputs.of(0).signed[0], cubic_values(x[0])) < 0.02
-    assert relative_error(outputs.of(1).signed[0], 1e6 * cubic_values(-2 * x[0])) < 0.02
+    runs = [wx.Contributions(model, baseline=0.0, seed=seed).attribute_outputs(x) for seed in range(20)]
+    assert {outputs.meta["estimator"] for outputs in runs} == {"gradients"}
+    for target, truth in enumerate([cubic_values(x[0]), 1e6 * cubic_values(-2 * x[0])]):
+        results = [outputs.of(target) for outputs in runs]
+        assert np.mean([relative_error(why.signed[0], truth) for why in results]) < 0.01
+        assert np.mean([np.abs(why.signed[0] - truth) <= 2 * why.se[0] for why in results]) > 0.9
 
 
 @pytest.mark.parametrize("method", ["exact", "mc", "gradients"])

@@ -167,7 +167,7 @@ def rival_scores(rival: str, cells: Cells, budget: int, seed: int) -> Array:
     explainer = shap.PermutationExplainer(cells, nobody, seed=seed)
     return cells.as_series(explainer(everybody, max_evals=max(budget, 2 * cells.count + 1), silent=True).values[0])
 
-# %% ../../nbs/18_paper/10_peers.ipynb #021da673
+# %% ../../nbs/18_paper/10_peers.ipynb #e147465c
 def _judged(scores: Array, errors: Array | None, truth: Array, variance: Array) -> dict[str, float]:
     judged = {"error": (np.square(scores - truth).sum() - variance.sum()) / np.square(truth).sum()}
     if errors is not None:
@@ -178,11 +178,11 @@ def _judged(scores: Array, errors: Array | None, truth: Array, variance: Array) 
 
 def _ours(model: TrainedModel, x: Array, method: str, baseline: Array, budget: int | None, seed: int) -> dict[str, Any]:
     predictor = Predictor(model.function_for(x), output="values", inputs="torch", context=len(x), per_step=False)
-    began = time.perf_counter()
+    began = time.process_time()
     why = Contributions(predictor, method=method, baseline=baseline, budget=budget, seed=seed).attribute(
         x[None], progress=False
     )
-    return {"seconds": time.perf_counter() - began, "rows": why.calls[0], "scores": why.signed[0], "errors": why.se[0]}
+    return {"seconds": time.process_time() - began, "rows": why.calls[0], "scores": why.signed[0], "errors": why.se[0]}
 
 
 def _series_rows(
@@ -204,10 +204,10 @@ def _series_rows(
             yield row(name, "mean", label, truth, **_ours(model, x, method, mean, budget, number))
         for rival in [rival for rival in rivals if model.has_gradients or rival != "IG"]:
             cells = Cells(function, x, mean)
-            began = time.perf_counter()
+            began = time.process_time()
             with warnings.catch_warnings(action="ignore"):
                 scores = rival_scores(rival, cells, budget, number)
-            yield row(rival, "mean", label, truth, seconds=time.perf_counter() - began, rows=cells.rows, scores=scores)
+            yield row(rival, "mean", label, truth, seconds=time.process_time() - began, rows=cells.rows, scores=scores)
 
     for name, method in methods.items():
         yield row(name, "mean", "default", truth, **_ours(model, x, method, mean, None, number))
