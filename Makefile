@@ -6,7 +6,7 @@ PROFILE ?= cpu
 MINUTES ?= 30
 GPU_OUT ?= gpu-run
 
-.PHONY: demo lab bench figures gpu redraw docs test export
+.PHONY: demo lab bench figures gpu redraw docs test test-long export
 
 demo: .venv/installed
 	$(BIN)/winordx demo
@@ -47,6 +47,11 @@ test: .venv/installed-dev .venv/pandas-3.0/installed
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1
 	PYTHONPATH=.venv/pandas-3.0 $(BIN)/pytest tests/test_frames.py tests/test_table_files.py -k "not command"
+
+# What takes minutes: the demos at full size, real language models and forecasting libraries, and a long fuzz.
+test-long: .venv/installed-dev
+	$(BIN)/pytest -m long
+	WINORDX_FUZZ=2000 $(BIN)/pytest tests/test_table_files.py -k fuzz
 
 # After editing a notebook: format it, strip what should not be committed, and rewrite the package.
 export: .venv/installed-dev

@@ -16,6 +16,9 @@ NOTEBOOKS = [path for path in sorted(NBS.rglob("*.ipynb")) if ".ipynb_checkpoint
 EXPORTING = [path for path in NOTEBOOKS if "#| default_exp" in path.read_text(encoding="utf-8")]
 FOR_READING = [path for path in NOTEBOOKS if path not in EXPORTING]
 FIGURES = [path for path in FOR_READING if path.parent.name == "20_figures"]
+TUTORIALS = [path for path in FOR_READING if path.parent.name == "00_tutorials"]
+SMALL_SIZES = {"04_icu_mortality": {"EPOCHS": 1, "GENERATOR_EPOCHS": 1, "STAYS": 8}}
+SKIPPED = re.compile(r"^#\| ?(slow|eval: ?false)", re.MULTILINE)
 
 
 def short(path):
@@ -39,8 +42,14 @@ def table_times():
 
 
 def test_the_notebooks_are_found():
-    assert EXPORTING and FIGURES
-    assert any(path.parent.name == "00_tutorials" for path in FOR_READING)
+    assert EXPORTING and FIGURES and TUTORIALS
+
+
+@pytest.mark.parametrize("path", TUTORIALS, ids=short)
+def test_a_tutorial_explains_something_in_the_cells_that_are_run(path):
+    sources = [cell.source for cell in code_cells(nbformat.read(path, as_version=4))]
+    explains = re.compile(r"\.(attribute|explain|evaluate|why|for_text|explain_text|for_items)\(")
+    assert not sources or any(explains.search(source) and not SKIPPED.search(source) for source in sources)
 
 
 @pytest.mark.parametrize("folder", sorted({path.parent.name for path in EXPORTING}))
@@ -59,11 +68,13 @@ def test_notebooks_that_export_run(folder):
 @pytest.mark.parametrize("path", FOR_READING, ids=short)
 def test_a_real_kernel_shows_every_stored_figure_and_no_warning(path, real_data):
     notebook = nbformat.read(path, as_version=4)
-    skipped = re.compile(r"^#\| ?(slow|eval: ?false)", re.MULTILINE)
-    notebook.cells = [cell for cell in code_cells(notebook) if not skipped.search(cell.source)]
+    notebook.cells = [cell for cell in code_cells(notebook) if not SKIPPED.search(cell.source)]
     if not notebook.cells:
         return
-    if any("physionet2012(" in cell.source for cell in notebook.cells):
+    for name, size in SMALL_SIZES.get(path.stem, {}).items():
+        (cell,) = [cell for cell in notebook.cells if re.search(rf"^{name} = \d+", cell.source, re.MULTILINE)]
+        cell.source += f"\n{name} = {size}"
+    if any("physionet2012" in cell.source for cell in notebook.cells):
         real_data("physionet2012")
     stored_figures = [len(shown(cell, "image/png")) for cell in notebook.cells]
     tables_before = table_times()

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -36,6 +37,13 @@ def test_the_package_is_a_fresh_export_of_clean_notebooks(tmp_path):
     assert not [path for path in ours if not filecmp.cmp(ROOT / path, tmp_path / path, shallow=False)], (
         "run make export"
     )
+
+
+def test_no_class_name_stands_twice():
+    sources = "\n".join(path.read_text(encoding="utf-8") for path in (ROOT / "winordx").rglob("*.py"))
+    counts = Counter(re.findall(r"^class _?(\w+)", sources, re.MULTILINE))
+    assert "Contributions" in counts
+    assert not [name for name, count in counts.items() if count > 1]
 
 
 def test_the_sidebar_lists_every_folder_once():

@@ -1,6 +1,5 @@
-"""The demos. At full size they take minutes, and are held to their targets when WINORDX_LONG is set."""
+"""The demos. At full size they take minutes, and are held to their targets."""
 
-import os
 import re
 from dataclasses import replace
 
@@ -9,8 +8,6 @@ import pytest
 import winordx as wx
 from winordx.cli import main
 from winordx.cli.commands import run_demo
-
-long = pytest.mark.skipif(not os.environ.get("WINORDX_LONG"), reason="takes minutes: set WINORDX_LONG=1")
 
 
 def number(pattern, text):
@@ -36,7 +33,7 @@ def test_a_small_demo_on_real_stays_resumes(real_data, tmp_path, capsys):
     assert figures(tmp_path) == [f"physionet2012-{name}.png" for name in ("ordshap", "waterfall", "winit")]
 
 
-@long
+@pytest.mark.long
 def test_demo_finds_the_delayed_spike(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
@@ -46,7 +43,7 @@ def test_demo_finds_the_delayed_spike(tmp_path, capsys):
     assert figures(tmp_path) == [f"delayed_spike-{name}.png" for name in ("ordshap", "waterfall", "winit")]
 
 
-@long
+@pytest.mark.long
 def test_demo_explains_a_real_stay(real_data, tmp_path, capsys):
     root = real_data("physionet2012")
     assert main(["demo", "--data", "physionet2012", "--root", str(root), "--out", str(tmp_path)]) == 0
