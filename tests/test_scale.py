@@ -1,7 +1,10 @@
 """Workers, clusters and folders of shards give what one process gives."""
 
 import os
+import re
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -149,3 +152,49 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         killer.join()
     assert killed[0] < 8
     same(exp, winit.attribute(x))
+
+
+CAPPED_RUNS = """
+import resource
+import numpy as np, psutil, winordx as wx
+
+wx.Contributions, wx.OrdShap, wx.WinIT, wx.baselines.FO, wx.explain  # so that all imports are done
+cap = psutil.Process().memory_info().vms + 2**30
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+total = wx.Predictor(lambda x: x.sum((1, 2)), output="values", inputs="numpy")
+forecaster = wx.Predictor(lambda x: x[:, -1, :1] * np.ones(5000), output="values", inputs="numpy")
+
+def refusal(explain, shape, **options):
+    try:
+        explain(np.broadcast_to(np.float32(1), shape), **options)
+    except (ValueError, MemoryError) as error:
+        print(type(error).__name__, error)
+    else:
+        print("accepted")
+
+games = [wx.Contributions(total, baseline=0.0), wx.OrdShap(total, baseline=0.0)]
+others = [wx.WinIT(total, generator="carry"), wx.baselines.FO(total)]
+others.append(wx.Contributions(total, baseline=0.0, budget=1000))
+for explain in [
+    *(explainer.attribute for explainer in games + others),
+    lambda x: wx.explain(total, x, background=x[:1]),
+]:
+    for shape in [(1, 1_000_001, 1), (1, 10**9, 1), (1, 2, 100_001), (1, 100_000, 10_000), (10**6, 1000, 100)]:
+        refusal(explain, shape)
+refusal(games[0].attribute, (1, 10_001, 1), block=1)
+refusal(games[1].attribute, (1, 10_001, 1), block=1)
+refusal(wx.OrdShap(total, baseline=0.0, method="ls").attribute, (1, 9000, 1))
+refusal(wx.Contributions(total, baseline=0.0, method="exact").attribute, (1, 40, 1))
+refusal(wx.Contributions(forecaster, baseline=0.0).attribute_outputs, (1, 2000, 10))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
+def test_every_method_refuses_each_size_limit_under_a_cap_on_memory_and_time():
+    run = subprocess.run([sys.executable, "-c", CAPPED_RUNS], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    lines = run.stdout.splitlines()
+    assert len(lines) == 35
+    for line in lines:
+        assert re.match("ValueError .*(more than the limit|GB of memory is free|far too many)", line), run.stdout

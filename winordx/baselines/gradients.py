@@ -125,7 +125,7 @@ class IntegratedGradients(GradientMethod):
         nodes, weights = np.polynomial.legendre.leggauss(self.steps)  # for the interval from -1 to 1
         return (x - baseline) * _along_the_line(output, x, baseline, (nodes + 1) / 2, weights[:, None, None] / 2)
 
-# %% ../../nbs/15_baselines/01_gradients.ipynb #77fecdea
+# %% ../../nbs/15_baselines/01_gradients.ipynb #c4bf0ae2
 _NOISE = 1e-4
 _SAMPLES_AT_A_TIME = 64
 
@@ -141,7 +141,7 @@ class _Sampler:
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         "The points, and the way from each one's reference to its noisy series. Both are (sample, time, feature)."
-        noise = torch.randn(count, *self.x.shape, generator=self.noise, device=self.x.device)
+        noise = torch.randn(count, *self.x.shape, generator=self.noise, dtype=torch.float32, device=self.x.device)
         noisy = self.x + _NOISE * noise
         is_itself = torch.from_numpy(self.choices.choice(2, count) == 1).to(self.x.device)
         references = torch.where(is_itself[:, None, None], self.x, self.baseline)

@@ -220,7 +220,7 @@ def _try_missing(model: BoundModel, inputs: Inputs, incomplete: Array) -> None:
                     _try_missing(model, inputs, half)
             raise _refusal(inputs.data, rows[0]) from error
 
-# %% ../../nbs/02_calling/04_binding.ipynb #bce878ee
+# %% ../../nbs/02_calling/04_binding.ipynb #c8065be3
 def _placed(predictor: Predictor, data: Split) -> tuple[Any, torch.device, torch.dtype]:
     "What is to run, where, and in which precision."
     module = unwrapped(predictor.model)
@@ -241,6 +241,8 @@ def _check_fit_together(predictor: Predictor, inputs: Inputs, lengths_as: str | 
         raise ValueError(
             f"Series {short[0]} has {lengths[short[0]]} steps, fewer than context={predictor.context}. If the model "
             "was trained on padded series, pass Predictor(model, pad='end') or pad='front'. If not, leave it out."
+            + " If its last axis is time, transpose x with x.swapaxes(1, 2)."
+            * (inputs.data.x.shape[2] == predictor.context)
         )
     if lengths_as in inputs.extras:
         raise ValueError(f"extras[{lengths_as!r}] is the model's argument for the lengths. Pass them with lengths=.")

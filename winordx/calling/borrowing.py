@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['uncompiled', 'unwrapped', 'plain_torch', 'modules_behind', 'Snapshot', 'borrowed', 'copy_of', 'packed', 'unpacked']
 
-# %% ../../nbs/02_calling/01_borrowing.ipynb #128610a9
+# %% ../../nbs/02_calling/01_borrowing.ipynb #6c3d2578
 import inspect
 import io
 import random
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -41,7 +41,27 @@ def unwrapped(model: Any) -> Any:
     inner = uncompiled(model)
     return model if inner is model else unwrapped(inner)
 
-# %% ../../nbs/02_calling/01_borrowing.ipynb #c6ae5215
+# %% ../../nbs/02_calling/01_borrowing.ipynb #9e730865
+def _allow_cudnn_flags(undo: ExitStack) -> None:
+    "Turn cuDNN's older switch off when `cudnn.flags` is first used."
+    cudnn: Any = torch.backends.cudnn
+    allowed, precision, set_flags = cudnn.allow_tf32, cudnn.fp32_precision, cudnn.set_flags
+
+    @cache
+    def turn_off() -> None:
+        undo.callback(setattr, cudnn, "allow_tf32", allowed)
+        undo.callback(setattr, cudnn, "fp32_precision", precision)
+        cudnn.allow_tf32 = False
+
+    def in_agreement(*args: Any, **kwargs: Any) -> Any:
+        turn_off()
+        return set_flags(*args, **kwargs)
+
+    namespace = inspect.unwrap(cudnn.flags).__globals__
+    undo.callback(namespace.update, set_flags=set_flags)
+    namespace["set_flags"] = in_agreement
+
+
 def _unround(device: torch.device, undo: ExitStack) -> None:
     "Make float32 products on `device` exact, and note in `undo` how to put the settings back."
     backends: Any = torch.backends
@@ -54,12 +74,16 @@ def _unround(device: torch.device, undo: ExitStack) -> None:
 
     if device.type == "cuda":
         parents = [backends, backends.cudnn]
-        operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        rnn = type(backends.cudnn.conv)("cuda", "rnn")  # in PyTorch 2.9 and 2.10, a submodule hides `cudnn.rnn`
+        operations = [backends.cuda.matmul, backends.cudnn.conv, rnn]
     else:
         parents = [backends]
         operations = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     if all(operation.fp32_precision in ("none", "ieee") for operation in operations):
         return
+    if device.type == "cuda":
+        with suppress(RuntimeError):  # the caller's own settings disagree already
+            _allow_cudnn_flags(undo)
     for setting in parents + operations:
         before = setting.fp32_precision
         if before != "ieee":

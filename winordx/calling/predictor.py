@@ -28,7 +28,7 @@ from ..core.checks import one_of, whole_number
 from ..core.inputs import Batch
 from ..core.series import Array, numeric, to_numpy
 
-# %% ../../nbs/02_calling/02_predictor.ipynb #e5ff2479
+# %% ../../nbs/02_calling/02_predictor.ipynb #e8bf66cb
 LAYOUTS = {"btf": (0, 1, 2), "bft": (0, 2, 1), "tbf": (1, 0, 2)}
 
 
@@ -36,7 +36,9 @@ def entry_point(model: Any) -> Any:
     "What to call."
     if callable(model):
         return model
-    return getattr(model, "predict_proba", None) or getattr(model, "predict", None)
+    is_detector = not hasattr(model, "classes_")  # if it has a decision function; its `predict` gives only +1 and -1
+    names = ["predict_proba", *["decision_function"] * is_detector, "predict"]
+    return next((getattr(model, name) for name in names if hasattr(model, name)), None)
 
 
 def check_device(device: str | torch.device) -> torch.device:

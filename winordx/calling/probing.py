@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['failure', 'CallSpec', 'probe']
 
-# %% ../../nbs/02_calling/03_probing.ipynb #689da0da
+# %% ../../nbs/02_calling/03_probing.ipynb #708b8e44
+import random
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -16,17 +17,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .borrowing import Snapshot, modules_behind
 from winordx.calling.outputs import (
     Axes,
     OutputKind,
+    Shape,
     class_names,
     last_operation,
     owner_of,
     read_outputs,
     series_axis,
+    sums_to_one,
     time_axis,
 )
 from winordx.calling.predictor import (
@@ -35,6 +38,7 @@ from winordx.calling.predictor import (
     InputForm,
     RowCounter,
     argument_names,
+    entry_point,
     first_is_a_guess,
     first_weight,
     has_embedding,
@@ -46,12 +50,19 @@ from winordx.calling.predictor import (
 from ..core.inputs import Batch, Inputs, to_batch
 from ..core.series import Array, to_numpy
 
-# %% ../../nbs/02_calling/03_probing.ipynb #362a85cb
+# %% ../../nbs/02_calling/03_probing.ipynb #2ab9d1dd
 @dataclass(frozen=True)
 class _Trial:
     advice: str
     caller: Caller
     batch: Batch
+    any_size: bool = False  # whether it must also run with one more series and step
+
+
+def _stretched(batch: Batch, steps: int) -> Batch:
+    "`batch` cut to `steps` steps, or with its last step repeated."
+    index = torch.arange(steps, device=batch.x.device).clamp(max=batch.x.shape[1] - 1)
+    return batch.at_steps(index.expand(len(batch), -1))
 
 
 def _possible_forms(caller: Caller) -> list[InputForm]:
@@ -80,7 +91,10 @@ def _runs(trial: _Trial) -> bool:
     for form in _possible_forms(trial.caller):
         try:
             with warnings.catch_warnings(action="ignore"):
-                replace(trial.caller, form=form, counter=RowCounter())(trial.batch)
+                caller = replace(trial.caller, form=form, counter=RowCounter())
+                caller(trial.batch)
+                if trial.any_size:
+                    caller(_stretched(trial.batch[[0, 0, 0]], trial.batch.x.shape[1] + 1))
         except Exception:
             continue
         return True
@@ -91,19 +105,13 @@ def _with(caller: Caller, **options: Any) -> Caller:
     "`caller` with other options in its `Predictor`."
     return replace(caller, predictor=replace(caller.predictor, **options))
 
-# %% ../../nbs/02_calling/03_probing.ipynb #62349d36
+# %% ../../nbs/02_calling/03_probing.ipynb #e76cf97c
 _LARGEST_SIZE = 8192
 
 
 def _numbers_in(message: str) -> list[int]:
     numbers = [int(digits) for digits in re.findall(r"\d+", message)]
     return [number for number in dict.fromkeys(numbers) if 0 < number <= _LARGEST_SIZE][:8]
-
-
-def _stretched(batch: Batch, steps: int) -> Batch:
-    "`batch` cut to `steps` steps, or with its last step repeated."
-    index = torch.arange(steps, device=batch.x.device).clamp(max=batch.x.shape[1] - 1)
-    return batch.at_steps(index.expand(len(batch), -1))
 
 
 def _size_trials(caller: Caller, batch: Batch, message: str, longest: int) -> Iterator[_Trial]:
@@ -127,15 +135,37 @@ def _size_trials(caller: Caller, batch: Batch, message: str, longest: int) -> It
         columns = torch.arange(count, device=batch.x.device) % features
         yield _Trial(f"It runs on {count} features, but x has {features}.", caller, batch.with_x(batch.x[..., columns]))
 
-# %% ../../nbs/02_calling/03_probing.ipynb #7660c18e
-def _form_trials(caller: Caller, batch: Batch) -> Iterator[_Trial]:
+# %% ../../nbs/02_calling/03_probing.ipynb #d516ee42
+_TRANSPOSE = "transpose x to (series, time, feature) with x.swapaxes(1, 2)"
+
+
+def _transposed_trials(caller: Caller, batch: Batch, longest: int) -> Iterator[_Trial]:
+    whole = _stretched(batch, longest)
+    for layout in dict.fromkeys([caller.predictor.layout, "btf", "bft"]):
+        verb = "keep" if layout == caller.predictor.layout else "pass"
+        advice = f"It reads x as {batch.x.shape[2]} steps of {longest} features: {_TRANSPOSE}"
+        advice += "." if layout == caller.predictor.layout == "btf" else f", and {verb} layout={layout!r}."
+        yield _Trial(advice, _with(caller, layout=layout), whole.with_x(whole.x.mT), any_size=True)
+
+
+def _layout_trials(caller: Caller, batch: Batch, longest: int) -> Iterator[_Trial]:
+    for layout in LAYOUTS:
+        advice = f"It runs with Predictor(model, layout={layout!r})."
+        yield _Trial(advice, _with(caller, layout=layout), batch, any_size=True)
+    yield from _transposed_trials(caller, batch, longest)
+    for layout in LAYOUTS:  # a model of fixed size does not show which axis is time
+        advice = f"It runs with Predictor(model, layout={layout!r}), which is right if x has {longest} steps."
+        if "tbf" not in (layout, caller.predictor.layout):
+            advice += f" If those are its features, leave the layout and {_TRANSPOSE}."
+        yield _Trial(advice, _with(caller, layout=layout), batch)
+
+# %% ../../nbs/02_calling/03_probing.ipynb #27d76b63
+def _token_trials(caller: Caller, batch: Batch) -> Iterator[_Trial]:
     if batch.x.is_floating_point() and has_embedding(caller.module):
         advice = "It runs on whole numbers. Explain tokens with OrdShap or Contributions, which leave them as they are."
         for flat in (False, True):
             as_tokens = replace(caller, form=replace(caller.form, flat=flat))
             yield _Trial(advice, as_tokens, batch.with_x(batch.x.long()))
-    for layout in LAYOUTS:
-        yield _Trial(f"It runs with Predictor(model, layout={layout!r}).", _with(caller, layout=layout), batch)
 
 
 def _extras_trials(caller: Caller, batch: Batch) -> Iterator[_Trial]:
@@ -173,7 +203,7 @@ def _stale_state(caller: Caller, batch: Batch) -> str | None:
                     return f"Its attribute {name!r} is state left from an earlier batch: it runs once that is None."
     return None
 
-# %% ../../nbs/02_calling/03_probing.ipynb #f48a0c58
+# %% ../../nbs/02_calling/03_probing.ipynb #5cf5fb8c
 def _describe_batch(batch: Batch) -> str:
     "The sizes of what a model was given, in words."
     rows, steps, features = batch.x.shape
@@ -188,7 +218,10 @@ def _confirmed_hint(caller: Caller, batch: Batch, message: str, longest: int) ->
     if advice := _stale_state(caller, batch):
         return advice
     trials = chain(
-        _extras_trials(caller, batch), _form_trials(caller, batch), _size_trials(caller, batch, message, longest)
+        _extras_trials(caller, batch),
+        _token_trials(caller, batch),
+        _layout_trials(caller, batch, longest),
+        _size_trials(caller, batch, message, longest),
     )
     return next((trial.advice for trial in trials if _runs(trial)), None)
 
@@ -203,7 +236,7 @@ def failure(caller: Caller, batch: Batch, errors: dict[str, Exception], longest:
         lines.append(hint)
     return ValueError("\n".join(lines))
 
-# %% ../../nbs/02_calling/03_probing.ipynb #af94b2f6
+# %% ../../nbs/02_calling/03_probing.ipynb #e78da388
 @dataclass(frozen=True)
 class CallSpec:
     "How to call and read a model. It travels to the workers, so that none of them guesses otherwise."
@@ -214,6 +247,7 @@ class CallSpec:
     classes: tuple[str, ...] | None  # their names, where the model or the data knows them
     stateful: bool  # whether a call changes the model
     probe_rows: int  # what finding all this out cost
+    quantity: str | None = None  # what a regression's one output is called, where that is known
 
 # %% ../../nbs/02_calling/03_probing.ipynb #fa855dce
 _SERIES_SEARCHED = 32
@@ -250,25 +284,65 @@ def _sample_of(inputs: Inputs, form: InputForm, most_steps: int | None) -> Batch
     extras = {name: torch.cat([part.extras[name] for part in parts]) for name in inputs.extras}
     return Batch(torch.cat([part.x for part in parts]).nan_to_num(), extras, inputs.per_step)
 
-# %% ../../nbs/02_calling/03_probing.ipynb #ee7628d3
+# %% ../../nbs/02_calling/03_probing.ipynb #9bcd2ff3
+def _sizeable(output: Tensor) -> Tensor:
+    "`output`, with 0 for what is not finite or only rules a class out."
+    finite = output.nan_to_num(0, 0, 0)
+    is_mask = (finite == finite.min()) & (finite <= -1e4)
+    return finite.masked_fill(is_mask, 0) if 1 < is_mask.sum() < finite.numel() else finite
+
+
 def _largest(output: Tensor) -> float:
-    return float(output.nan_to_num(0, 0, 0).abs().max()) if output.numel() else 0.0
+    return float(_sizeable(output).abs().max()) if output.numel() else 0.0
+
+
+def _within(first: Tensor, second: Tensor, slack: float) -> bool:
+    if first.shape != second.shape:
+        return False
+    return np.allclose(to_numpy(first), to_numpy(second), rtol=0, atol=slack, equal_nan=True)
 
 
 def _agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    if first.shape != second.shape:
-        return False
-    return np.allclose(to_numpy(first), to_numpy(second), rtol=0, atol=tolerance * _largest(first), equal_nan=True)
+    return _within(first, second, tolerance * _largest(first))
 
 
-def _require_repeatable(first: Tensor, second: Tensor) -> None:
-    if not _agree(first, second, 4e-6):
-        raise ValueError(
-            "The model gave two different answers for the same input: it is random, or keeps state where it cannot be "
-            "reset, and that would pass for importance. Turn off its sampling or dropout, or reset it in each call."
-        )
+def _rounding(caller: Caller, sample: Batch, length: int) -> float:
+    "How far rounding may move an output, even one that cancels to nothing for `sample`."
+    is_kept = torch.from_numpy(np.random.default_rng(0).random(sample.x[:2].shape) < 0.5)
+    patchwork = sample.x[:2].where(is_kept.to(sample.x.device), sample.x[2])
+    output = caller(sample[:2].with_x(patchwork), length)
+    return 1e-5 * _largest(output) + 1e-14 * _largest(patchwork) * (output.dtype == torch.float64)
 
-# %% ../../nbs/02_calling/03_probing.ipynb #bf487899
+# %% ../../nbs/02_calling/03_probing.ipynb #ae8b0d0c
+_SEEDS: dict[str, Callable[[int], object]] = {
+    "torch.manual_seed(0)": torch.manual_seed,
+    "np.random.seed(0)": np.random.seed,
+    "random.seed(0)": random.seed,
+}
+
+
+def _require_repeatable(caller: Caller, pair: Batch, length: int, first: Tensor, second: Tensor) -> None:
+    if _agree(first, second, 4e-6):
+        return
+
+    def seeded(statements: list[str]) -> Tensor:
+        for statement in statements:
+            _SEEDS[statement](0)
+        return caller(pair, length)
+
+    cause = "it is random, or keeps state where it cannot be reset"
+    remedy = "Turn off its sampling. Or reset its state and its own generator at the start of each call"
+    for statements in [*([statement] for statement in _SEEDS), list(_SEEDS)]:
+        if _agree(seeded(statements), seeded(statements), 4e-6):
+            cause = "it is random"
+            remedy = f"Turn off its sampling or dropout. Or start each call with {' and '.join(statements)}"
+            break
+    raise ValueError(
+        f"The model gave two different answers for the same input: {cause}, and that would pass for importance. "
+        f"{remedy}, and pass Predictor(model, batch_size=1) so that every series gets the same draws."
+    )
+
+# %% ../../nbs/02_calling/03_probing.ipynb #498ca373
 def _try_form(caller: Caller, pair: Batch, length: int) -> Tensor:
     may_take_arrays = any(form.kind == "numpy" for form in _possible_forms(caller))
     with warnings.catch_warnings():
@@ -277,8 +351,9 @@ def _try_form(caller: Caller, pair: Batch, length: int) -> Tensor:
         return caller(pair, length)
 
 
-def _find_input_form(caller: Caller, pair: Batch, length: int, longest: int) -> tuple[InputForm, Tensor]:
-    "The form that the model takes, and its output for `pair`."
+def _find_input_form(caller: Caller, sample: Batch, length: int, longest: int) -> tuple[InputForm, Tensor]:
+    "The form that the model takes, and its output for the first two of `sample`."
+    pair = sample[:2]
     working: dict[str, tuple[InputForm, Tensor]] = {}
     errors: dict[str, Exception] = {}
     for form in _possible_forms(caller):
@@ -292,36 +367,129 @@ def _find_input_form(caller: Caller, pair: Batch, length: int, longest: int) -> 
         raise failure(caller, pair, errors, longest) from next(iter(errors.values()))
 
     form, output = next(iter(working.values()))
-    if not all(_agree(output, other, 1e-3) for _, other in working.values()):
-        _require_repeatable(output, replace(caller, form=form)(pair, length))
+    _, other = list(working.values())[-1]
+    caller = replace(caller, form=form)
+    if not (_agree(output, other, 1e-3) or _within(output, other, _rounding(caller, sample, length))):
+        _require_repeatable(caller, pair, length, output, caller(pair, length))
         raise ValueError("The model answers differently for tensors and arrays. Pass Predictor(model, inputs=...).")
     return form, output
 
-# %% ../../nbs/02_calling/03_probing.ipynb #6045ca1e
-def _find_axes(caller: Caller, pair: Batch, for_two: Tensor, for_three: Tensor) -> Axes:
-    shape = tuple(for_two.shape)
+# %% ../../nbs/02_calling/03_probing.ipynb #c3d101f1
+def _shape_for(caller: Caller, pair: Batch, steps: int) -> Shape | None:
+    "The shape of the output for so many `steps`, or None if the model refuses them."
+    with suppress(Exception):
+        return tuple(caller(_stretched(pair, steps)).shape)
+    return None
+
+
+def _shapes_by_length(caller: Caller, pair: Batch, shape: Shape, longest: int) -> dict[int, Shape]:
+    "The output's `shape` for `pair`, and if the model takes another number of steps, that for the most telling one."
+    steps = pair.x.shape[1]
+    fewer = max(2, steps // 2) if steps > 2 else 2 * steps
+    for_fewer = _shape_for(caller, pair, fewer)
+    if for_fewer is None or len(for_fewer) != len(shape):
+        return {steps: shape}
+    is_per_step = steps in shape and fewer in for_fewer and not _is_regression(caller)
+    looks_up = any(map(has_embedding, modules_behind(caller.module)))  # a place past its table is fatal on a GPU
+    if not (for_fewer == shape or is_per_step or caller.predictor.per_step or (looks_up and steps in shape)):
+        more = max(steps, min(longest, 1024))
+        more += min(more, 256)
+        if for_more := _shape_for(caller, pair, more):
+            return {steps: shape, more: for_more}
+    return {steps: shape, fewer: for_fewer}
+
+
+def _is_regression(caller: Caller) -> bool:
+    stated = caller.predictor.output
+    return (getattr(caller.module, "winordx_output", None) if stated == "auto" else stated) == "values"
+
+# %% ../../nbs/02_calling/03_probing.ipynb #99ac4df3
+def _causal_axes(caller: Caller, sample: Batch, for_two: Tensor, axes: list[int], length: int) -> list[int]:
+    half = sample.x.shape[1] // 2
+    changed = torch.cat([sample.x[:2, :half], sample.x[[2, 0], half:]], 1)
+    after = caller(sample[:2].with_x(changed), length)
+    return [axis for axis in axes if _agree(for_two.narrow(axis, 0, half), after.narrow(axis, 0, half), 1e-5)]
+
+
+def _time_axis_of_fixed_length(caller: Caller, sample: Batch, for_two: Tensor, series: int, length: int) -> int | None:
+    shape, steps = tuple(for_two.shape), sample.x.shape[1]
+    candidates = [axis for axis, size in enumerate(shape) if size == steps and axis != series]
+    if not candidates or caller.predictor.per_step is False:
+        return None
+    if caller.predictor.per_step or steps == 1:
+        return candidates[0]
+
+    if hasattr(owner_of(caller.module), "n_features_in_"):  # scikit-learn's outputs are classes or targets
+        return None
+
+    causal = [] if caller.form.side_by_side else _causal_axes(caller, sample, for_two, candidates, length)
+    is_one_row = for_two.numel() == 2 * steps
+    if not causal and _is_regression(caller):
+        return None
+    if not causal and is_one_row:
+        row = for_two.movedim(series, 0).reshape(2, steps)
+        if sums_to_one(row) or sums_to_one(row.exp()):
+            return None
+        raise ValueError(
+            f"The model returns {steps} numbers for {steps} steps, and they may or may not be one for each step. Pass "
+            "Predictor(model, per_step=True) if they are, or per_step=False if they are classes or a forecast."
+        )
+    axis = (causal or candidates)[0]
+    warnings.warn(
+        f"Reading axis {axis} of the model's output, of shape {shape}, as time, which is a guess. "
+        "Pass Predictor(model, per_step=True) to confirm it, or per_step=False if it holds classes or a forecast.",
+        stacklevel=2,
+    )
+    return axis
+
+
+def _find_axes(caller: Caller, sample: Batch, for_two: Tensor, for_three: Tensor, length: int, longest: int) -> Axes:
+    pair, shape, steps = sample[:2], tuple(for_two.shape), sample.x.shape[1]
+    predictor = caller.predictor
     series = series_axis(shape, tuple(for_three.shape))
     if series is None:
         raise ValueError(
             f"The model returned shape {shape} for 2 series and {tuple(for_three.shape)} for 3, so no axis has one "
-            f"entry for each series. It was given {_describe_batch(pair)}, in the layout {caller.predictor.layout!r}."
+            f"entry for each series. It was given {_describe_batch(pair)}, in the layout {predictor.layout!r}."
             + _layout_hint(caller, pair)
         )
-    steps = pair.x.shape[1]
-    if caller.predictor.context and steps not in shape:  # no axis can be time, so there is no need to provoke it
-        return Axes(shape, series, time_axis(shape, None, series, steps, caller.predictor.per_step))
-    other_steps = torch.arange(max(2, steps // 2) if steps > 2 else 2 * steps, device=pair.x.device) % steps
-    other_shape = None
-    with suppress(Exception):
-        other_shape = tuple(caller(pair.at_steps(other_steps.expand(2, -1))).shape)
-    return Axes(shape, series, time_axis(shape, other_shape, series, steps, caller.predictor.per_step))
+    may_have_time = steps in shape[:series] + shape[series + 1 :] and predictor.per_step is not False
+    shapes = {steps: shape}
+    if not predictor.context or (may_have_time and not caller.form.side_by_side):
+        shapes = _shapes_by_length(caller, pair, shape, steps if predictor.context else longest)
+    if len(shapes) == 1:
+        time = _time_axis_of_fixed_length(caller, sample, for_two, series, length)
+    else:
+        time = time_axis(shapes)
+    if predictor.per_step and time is None:
+        raise ValueError(
+            f"per_step=True, but no axis of the model's output, of shape {shape}, follows its {steps} steps."
+        )
+    if predictor.per_step is False and time is not None:
+        raise ValueError(
+            f"per_step=False, but axis {time} of the model's output, of shape {shape}, follows the number of steps: "
+            "that is not one prediction. Leave per_step= out, or fix that number with context=."
+        )
+    return Axes(shape, series, time)
 
-# %% ../../nbs/02_calling/03_probing.ipynb #18ee5323
+# %% ../../nbs/02_calling/03_probing.ipynb #66956a8a
+def _require_time_before_features(caller: Caller, pair: Batch, longest: int) -> None:
+    first = next((module for module in modules_behind(caller.module) if hasattr(module, "weight")), None)
+    if caller.predictor.context or not isinstance(first, nn.Conv1d) or first.kernel_size[0] == 1:
+        return
+    if first.in_channels == longest != pair.x.shape[2] and not _runs(_Trial("", caller, pair, any_size=True)):
+        for trial in filter(_runs, _transposed_trials(caller, pair, longest)):
+            raise ValueError(
+                f"The model's first convolution takes the {longest} steps of x for its channels. {trial.advice} "
+                f"If they really are steps, pass Predictor(model, context={longest})."
+            )
+
+# %% ../../nbs/02_calling/03_probing.ipynb #69a40db4
 def _same_in_other_company(alone: Tensor, in_company: Tensor, in_standard_units: bool) -> bool:
     "Whether the first two rows of `in_company` are `alone`, up to rounding."
-    finite = in_company.nan_to_num(0, 0, 0)
+    finite = _sizeable(in_company)
     slack = 1e-3 * float(finite.max() - finite.min()) + 1e-5 * _largest(finite) + 3e-7 * in_standard_units
-    return np.allclose(to_numpy(in_company[:2]), to_numpy(alone), rtol=0, atol=slack, equal_nan=True)
+    return _within(in_company[:2], alone, slack)
 
 
 def _layout_hint(caller: Caller, pair: Batch) -> str:
@@ -338,38 +506,62 @@ def _layout_hint(caller: Caller, pair: Batch) -> str:
     return ""
 
 
-def _require_independent_rows(caller: Caller, sample: Batch, alone: Tensor, in_company: Tensor, output: str) -> None:
+def _require_independent_rows(
+    caller: Caller, sample: Batch, length: int, axes: Axes, alone: Tensor, in_company: Tensor, output: str
+) -> None:
     if _same_in_other_company(alone, in_company, output != "values"):
+        return
+    if _within(alone, in_company[:2], _rounding(caller, sample, length)):
         return
     message = "The model's prediction for a series depends on the other series in the batch."
     quantized = any("quantized" in type(module).__module__ for module in modules_behind(caller.module))
     if quantized and _agree(in_company[:2], alone, 0.05):
         warnings.warn(f"{message} It is quantized, and small scores will be rounding noise.", stacklevel=2)
         return
-    raise ValueError(message + _layout_hint(caller, sample[[0, 2]]))
+    if hint := _layout_hint(caller, sample[[0, 2]]):
+        raise ValueError(message + hint)
+    among_copies = [axes.arrange(caller(sample[[row] * 3], length), 3, sample.x.shape[1])[2 - row] for row in range(3)]
+    if _agree(in_company, torch.stack(among_copies), 1e-5):
+        message = (
+            "The model's prediction for a series depends on its place in the batch, or on the batch's size, as a "
+            "seeded sampler's does. Pass Predictor(model, batch_size=1), which gives every series the same place."
+        )
+    raise ValueError(message)
 
-# %% ../../nbs/02_calling/03_probing.ipynb #cd3d2699
+# %% ../../nbs/02_calling/03_probing.ipynb #c84d236f
+def _finer_output(estimator: Any) -> str:
+    "Advice, if `estimator` has a method that says more than its labels."
+    scores = "logits" if hasattr(estimator, "classes_") else "values"
+    for method, output in [("predict_proba", "probs"), ("decision_function", scores), ("transform", "values")]:
+        if hasattr(estimator, method):
+            return f" Explain Predictor(model.{method}, output={output!r}) instead."
+    return ""
+
+
 def _stated_output(caller: Caller, output: Tensor) -> str:
     "What the user or the kind of model says that the outputs are, or 'auto'."
     model = caller.module
     stated = caller.predictor.output
+    owner = owner_of(model)
     if returns_labels(model):
         read_as = "quantities, as output='values' says" if stated == "values" else "probabilities of 0 and 1"
         warnings.warn(
             f"The model returns only labels, which are read as {read_as}. A change that does not flip the label "
-            "scores 0. Explain its predict_proba, or its decision_function with Predictor(..., output='logits').",
+            f"scores 0.{_finer_output(owner)}",
             stacklevel=2,
         )
         return "probs" if stated == "auto" else stated
     if stated != "auto":
         return stated
-    if not callable(model):  # scikit-learn's habit
-        return "probs" if hasattr(model, "predict_proba") else "values"
-    if not output.is_floating_point() and not ((output == 0) | (output == 1)).all():
+    is_whole = not output.is_floating_point()
+    if is_whole and (hasattr(owner, "fit_predict") or not ((output == 0) | (output == 1)).all()):
         raise ValueError(
-            "The model returns whole numbers, which may be class labels, and labels are not quantities. Explain its "
-            "probabilities or logits instead. If they are counts, pass Predictor(model, output='values')."
+            "The model returns whole numbers, which may be class labels, and labels are not quantities."
+            + (_finer_output(owner) or " Explain its probabilities or logits instead.")
+            + " If they are counts, pass Predictor(model, output='values')."
         )
+    if not callable(model):  # scikit-learn's habit
+        return "probs" if hasattr(model, "predict_proba") or is_whole else "values"
     return getattr(model, "winordx_output", "auto")
 
 
@@ -379,6 +571,26 @@ def _last_operation(caller: Caller, pair: Batch, length: int) -> str | None:
             x = pair.x.clone().requires_grad_(pair.x.is_floating_point())
             return last_operation(selected(caller.answers(pair.with_x(x), length)[0], caller.predictor.select))
     return None
+
+# %% ../../nbs/02_calling/03_probing.ipynb #19c9ae6e
+def _require_one_choice(caller: Caller, pair: Batch, axes: Axes) -> None:
+    shape = axes.prediction_shape
+    convolves = any(isinstance(module, nn.Conv1d) for module in modules_behind(caller.module))
+    if sum(size > 1 for size in shape) > 1:
+        cause = f"Each prediction holds logits of shape {shape}, and which axis holds the classes is not known."
+    elif convolves and caller.predictor.context and axes.time is None and _has_frames(caller, pair, axes):
+        cause = f"The axis of the model's {max(shape)} logits follows the number of steps, so they are not classes."
+    else:
+        return
+    raise ValueError(
+        f"{cause} For classes along the last axis, pass Predictor(model, output='log_probs', select=lambda y: "
+        "torch.as_tensor(y).log_softmax(-1)). Pass output='multilabel' if each logit is a yes or a no of its own, "
+        "or output='values' for a forecast."
+    )
+
+
+def _has_frames(caller: Caller, pair: Batch, axes: Axes) -> bool:
+    return _shape_for(caller, pair, max(1, pair.x.shape[1] // 2)) not in (None, axes.shape)
 
 # %% ../../nbs/02_calling/03_probing.ipynb #b87f066d
 def _warn_of_habits(caller: Caller, answer: Any, output: Tensor) -> None:
@@ -395,7 +607,7 @@ def _warn_of_habits(caller: Caller, answer: Any, output: Tensor) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/02_calling/03_probing.ipynb #6bcb0f45
+# %% ../../nbs/02_calling/03_probing.ipynb #4dc11640
 def probe(caller: Caller, inputs: Inputs, most_steps: int | None = None) -> CallSpec:
     "Find out how to call and read a model. `most_steps` spares a method that shortens series anyway a long call."
     sample = _sample_of(inputs, caller.form, caller.predictor.context or most_steps)
@@ -403,23 +615,29 @@ def probe(caller: Caller, inputs: Inputs, most_steps: int | None = None) -> Call
     sample = window_of(sample, caller.predictor)
     steps = sample.x.shape[1]
     pair = sample[:2]
+    longest = int(inputs.data.lengths.max())
 
-    form, for_two = _find_input_form(caller, pair, length, int(inputs.data.lengths.max()))
+    form, for_two = _find_input_form(caller, sample, length, longest)
     stateful = caller.state is not None and caller.state.changed()
     caller = replace(caller, form=form, state=caller.state if stateful else None)
 
     answers = caller.answers(pair, length)
     again = caller.output(answers, 2)
-    _require_repeatable(for_two, again.to(for_two.dtype))
+    _require_repeatable(caller, pair, length, for_two, again.to(for_two.dtype))
+    _require_time_before_features(caller, pair, longest)
 
     for_three = caller(sample[[2, 1, 0]], length)
-    axes = _find_axes(caller, pair, for_two, for_three)
+    axes = _find_axes(caller, sample, for_two, for_three, length, longest)
     operation = _last_operation(caller, pair, length)
     _warn_of_habits(caller, answers[0], again)
 
     raw = axes.arrange(for_three, 3, steps).flip(0)
     outputs = read_outputs(raw.flatten(0, 1), _stated_output(caller, again), operation)
-    _require_independent_rows(caller, sample, axes.arrange(for_two, 2, steps), raw, outputs.output)
+    _require_independent_rows(caller, sample, length, axes, axes.arrange(for_two, 2, steps), raw, outputs.output)
+    if outputs.output == "logits" and outputs.exclusive:
+        _require_one_choice(caller, pair, axes)
 
     classes = class_names(caller.module, outputs, inputs.data.classes)
-    return CallSpec(form, axes, outputs, classes, stateful, caller.counter.rows)
+    is_detector = getattr(entry_point(caller.module), "__name__", None) == "decision_function"
+    quantity = "the decision function" if is_detector else inputs.data.label_name
+    return CallSpec(form, axes, outputs, classes, stateful, caller.counter.rows, quantity)

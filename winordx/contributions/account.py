@@ -129,7 +129,7 @@ def _listed(texts: Sequence[str]) -> str:
     *others, last = texts
     return f"{', '.join(others)} and {last}" if others else last
 
-# %% ../../nbs/12_contributions/04_account.ipynb #8f40ddd1
+# %% ../../nbs/12_contributions/04_account.ipynb #8eb36d4c
 @dataclass(frozen=True, eq=False)
 class Account:
     "All that tables, pictures and sentences need to know about one series."
@@ -248,6 +248,21 @@ class Account:
         table["contribution"] = np.array([stretch.contribution for stretch in stretches], float)
         return pd.DataFrame(table)
 
+    @property
+    def ends(self) -> list[str]:
+        "The output and the base, with more digits where three do not tell them apart."
+        short = [number(self.output), number(self.base)]
+        return short if short[0] != short[1] else [f"{self.output:,.7g}", f"{self.base:,.7g}"]
+
+    def shows(self, run: Stretch) -> bool:
+        "Whether `run` is large enough to show in the output."
+        visible = {"log-odds": 0.01, "probability": 0.001}.get(self.scale, 1e-6 * abs(self.output))
+        return abs(run.contribution) >= visible
+
+    def is_finding(self, run: Stretch) -> bool:
+        "Whether `run` shows, and stands clear of its error."
+        return self.shows(run) and not abs(run.contribution) < 2 * run.error
+
     def _ends_in_words(self) -> str:
         ends = (self.output, self.base)
         if self.scale == "log-odds" and self.versus_name is not None:
@@ -258,9 +273,7 @@ class Account:
             output, base = (percent(float(expit(end)) if self.scale == "log-odds" else end) for end in ends)
         else:
             subject = self.output_name if self.scale == "value" else f"the {self.quantity}"
-            output, base = map(number, ends)
-            if output == base:
-                output, base = (f"{end:,.7g}" for end in ends)
+            output, base = self.ends
         return f"The model puts {subject} at {output}, compared with {base} {self.reference_name}."
 
     def sentence(self) -> str:
@@ -268,24 +281,25 @@ class Account:
         leading = self.leading(5)
         if not leading:
             return f"{self._ends_in_words()} No input moves it."
-        largest = abs(leading[0].contribution)
-        visible = {"log-odds": 0.01, "probability": 0.001}.get(self.scale, 1e-6 * abs(self.output))
-        if largest < visible:
+        if not self.shows(leading[0]):
             return f"{self._ends_in_words()} No single input moves it enough to show."
-        notable = [run for run in leading if abs(run.contribution) >= max(largest / 10, visible)]
-        notable = [run for run in notable if not abs(run.contribution) < 2 * run.error]
+        least = abs(leading[0].contribution) / 10
+        notable = [run for run in leading if abs(run.contribution) >= least and self.is_finding(run)]
         if not notable:
-            return f"{self._ends_in_words()} No input's part in it stands clear of the sampling error."
+            return f"{self._ends_in_words()} None of its largest parts stands clear of the sampling error."
 
         parts = [self._ends_in_words()]
-        named = 0.0
+        named = []
         first_sign = np.sign(notable[0].contribution)
         for sign in (first_sign, -first_sign):
-            if pushes := [run for run in notable if np.sign(run.contribution) == sign][:3]:
+            this_way = [run for run in leading if np.sign(run.contribution) == sign]
+            if pushes := [run for run in this_way if run in notable][:3]:
                 verb = "raised" if sign > 0 else "lowered"
-                parts.append(f"It is {verb} most by {_listed([self.describe(run) for run in pushes])}.")
-                named += sum(abs(run.contribution) for run in pushes)
-        share = named / sum(abs(line.scores).sum() for line in self.lines)
+                most = " most" if pushes == this_way[: len(pushes)] else ""
+                parts.append(f"It is {verb}{most} by {_listed([self.describe(run) for run in pushes])}.")
+                named += pushes
+        share = sum(abs(run.contribution) for run in named) / sum(abs(line.scores).sum() for line in self.lines)
         if share < 0.5:
-            parts.append(f"These make up {share:.0%} of all the pushes; the rest are many and smaller.")
+            rest = "; the rest are many and smaller" if set(named) == set(leading[: len(named)]) else ""
+            parts.append(f"These make up {percent(share)} of all the pushes{rest}.")
         return " ".join(parts)

@@ -359,7 +359,7 @@ def _padded_in_time(fields: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
         fields[name] = np.pad(fields[name], padding)
     return fields
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #9885e1f1
+# %% ../../nbs/12_contributions/08_explainer.ipynb #75f197aa
 class Contributions(GameExplainer[Any]):
     """Say what one prediction rests on, in parts that add up.
 
@@ -673,6 +673,9 @@ class Contributions(GameExplainer[Any]):
         progress: Progress,
     ) -> Any:
         references, grouping = call.references, call.grouping
+        if out is None:  # the check below goes through every series
+            way_out = "Pass out='some/folder' to keep it on disk, or explain fewer series at a time."
+            require_memory(8 * inputs.data.x.size, f"The scores of {len(inputs):,} series alone", way_out)
         takes_tensors = isinstance(self.predictor.model, nn.Module) or self.predictor.inputs == "torch"
         if call.solver.budget or call.solver.method == "exact" or grouping.is_fixed:
             for row in range(len(inputs)):

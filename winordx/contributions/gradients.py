@@ -92,7 +92,7 @@ def silent_effect(game: ModelGame, silent: Array, rng: np.random.Generator) -> A
     outputs = game.values_against(np.vstack([coalitions, coalitions ^ silent]), references)
     return np.square(outputs[:6] - outputs[6:]).mean(0)
 
-# %% ../../nbs/12_contributions/03_gradients.ipynb #392d9017
+# %% ../../nbs/12_contributions/03_gradients.ipynb #8b38bd36
 PART_WAY = 0.1
 
 
@@ -200,7 +200,7 @@ class ByGradients(Sampler):
         whole = self.whole[:, None]
         floor = 1e-12 * self.game.rounding**2 + TINY**0.25
         repeats = changes.freedom * (roughness > self.game.rounding**2)
-        ratios = changes.scatter / (changes.freedom * roughness + TINY)
+        ratios = changes.scatter * (repeats > 0) / (changes.freedom * roughness + TINY)
         usual = ((repeats * ratios).sum(0) + 8) / (repeats.sum(0) + 8)  # until flips say otherwise, as rough as slopes
         of_whole = (changes.mean_square + (changes.mean_square * whole).sum(0) / max(1, whole.sum())) / 2
         of_a_flip = np.where(whole, of_whole, usual * roughness) + floor

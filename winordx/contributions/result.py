@@ -28,7 +28,7 @@ from ..results.result import Result, by_series
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/12_contributions/06_result.ipynb #8957b57a
+# %% ../../nbs/12_contributions/06_result.ipynb #8c27f880
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ContributionExplanation(Explanation):
     """What each input added to one prediction of each series.
@@ -94,14 +94,15 @@ class ContributionExplanation(Explanation):
     def __repr__(self) -> str:
         count, steps, columns = self.signed.shape
         account = self._account(0)
-        output, base = number(account.output), number(account.base)
+        output, base = account.ends
+        largest = filter(account.is_finding, account.leading(1))
         shown = [f"{key}={self.meta[key]!r}" for key in ("scale", "players", "estimator") if key in self.meta]
         size = f"{count} series × {steps} {self.data.time_unit}s × {columns} {'groups' if self.groups else 'features'}"
         lines = [
             f"Explanation by Contributions({', '.join(shown)})",
             f"{size}, and {', '.join(self.extras)}" if self.extras else size,
             f"series 0, {account.quantity}: {output}, compared with {base} {account.reference_name}",
-            *(f"largest: {number(run.contribution, '+')} for {account.describe(run)}" for run in account.leading(1)),
+            *(f"largest: {number(run.contribution, '+')} for {account.describe(run)}" for run in largest),
         ]
         return "\n  ".join(lines)
 

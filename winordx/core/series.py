@@ -76,7 +76,7 @@ def card(
         hidden=max(0, len(table) - _ROWS_SHOWN) + max(0, len(lines) - _ROWS_SHOWN),
     )
 
-# %% ../../nbs/01_core/01_series.ipynb #f9fb2ff9
+# %% ../../nbs/01_core/01_series.ipynb #6dd934fb
 Array: TypeAlias = NDArray[Any]
 
 
@@ -110,6 +110,7 @@ class Split:
     time_zone: str | None = None  # where `times` are dates in UTC: the zone to show them in
     vocabulary: tuple[str, ...] | None = None  # the name of each token, where `x` holds tokens
     classes: tuple[str, ...] | None = None  # the name of each class in `y`, where the labels were text
+    label_name: str | None = None  # what `y` measures, where it is a quantity
 
     def __len__(self) -> int:
         return len(self.x)

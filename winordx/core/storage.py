@@ -118,7 +118,7 @@ def _encode_array(array: Array, arrays: dict[str, Array], version: int) -> dict[
     arrays[name] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return {"bytes": [array.dtype.str, array.shape, name]}
 
-# %% ../../nbs/01_core/04_storage.ipynb #a93ce0ca
+# %% ../../nbs/01_core/04_storage.ipynb #3aff4033
 def _encode(value: Any, arrays: dict[str, Array], version: int = FORMAT) -> Any:
     "`value` as something that JSON can hold. Its arrays are added to `arrays`."
 
@@ -128,7 +128,15 @@ def _encode(value: Any, arrays: dict[str, Array], version: int = FORMAT) -> Any:
     if isinstance(value, Saveable):
         return {"saved": [value._saved_as(), encode(value._content())]}
     if isinstance(value, Split):
-        return {"split": encode({field.name: getattr(value, field.name) for field in fields(Split)})}
+        return {
+            "split": encode(
+                {
+                    field.name: getattr(value, field.name)
+                    for field in fields(Split)
+                    if version > 1 or field.name != "label_name"
+                }
+            )
+        }
     if isinstance(value, pd.DataFrame):
         return {"table": encode({name: column.to_numpy() for name, column in value.items()})}
     if isinstance(value, np.ndarray):

@@ -40,7 +40,7 @@ from winordx.engines.engine import (
 from .recurrent import Resume, ResumeInC, ResumeLoop, ResumeOnDevice, ResumeTriton, ResumeTuned
 from .stepping import CachedAttention, StreamedConv, standing_in
 
-# %% ../../nbs/08_engines/06_routes.ipynb #6050b8f3
+# %% ../../nbs/08_engines/06_routes.ipynb #09177bf9
 def typical_sizes(outputs: Tensor) -> Tensor:
     "(outputs,): the mean size of each output."
     return outputs.abs().nan_to_num(0, 0, 0).flatten(0, -2).mean(0).clamp(min=1e-30)
@@ -56,6 +56,7 @@ def gaps_between(kind: OutputKind, got: Tensor, expected: Tensor, typical: Tenso
     elif kind.output == "values":
         gaps = difference / torch.maximum(size.amax(1, keepdim=True), typical)
     else:
+        size = size.where(expected > -1e4, 0)  # a logit such as -1e9 only rules a class out
         gaps = difference / size.amax((1, 2), keepdim=True).clamp(min=1)
     return gaps.nan_to_num(torch.inf).amax((1, 2)).to(got)
 
@@ -271,7 +272,7 @@ def _spot_gaps(engine: Engine, changed: Batch, ends: Array, outputs: Tensor, typ
             expected[rows, lags] = engine.last_outputs(changed.steps(0, end + 1)[rows])[:, 0].to(outputs)
     return gaps_between(engine.model.outputs, outputs, expected, typical)
 
-# %% ../../nbs/08_engines/06_routes.ipynb #7e249921
+# %% ../../nbs/08_engines/06_routes.ipynb #411f08e3
 class Verified:
     "An engine that raises `Mismatch` when it strays from plain calls."
 
@@ -310,7 +311,7 @@ class Verified:
         "Check what `run` has returned since `prepare`."
         kind = self.model.outputs
         if self.extremes:
-            kind.check_range(torch.stack(self.extremes)[:, None].expand(-1, kind.size))
+            kind.check_range(torch.stack(self.extremes))
         if self.spots is None:
             return
         _, places, inputs, removed, outputs = (part.flatten(0, 1) for part in self.spots)

@@ -89,7 +89,7 @@ class BlendedEmbeddings(TorchFunctionMode):
             self.watched[id(result)] = result, codes, torch.cat(origins, *args, **kwargs)
         return result
 
-# %% ../../nbs/10_games/05_model_game.ipynb #accbf478
+# %% ../../nbs/10_games/05_model_game.ipynb #944b4b2e
 class Rows(NamedTuple):
     "Some rows for the model."
 
@@ -221,7 +221,8 @@ class ModelGame(Game):
         "(references, players): how far each player is from each reference. For one measurement, it has a sign."
         squares, signed, numbers = np.zeros((3, len(self.reference), self.players + 1))
         for name, owners in self.roster.owners.items():
-            gaps = np.nan_to_num(to_numpy(self._real[name]).astype(float) - to_numpy(self._stand_ins[name]))
+            real = self._real[name]
+            gaps = np.nan_to_num(to_numpy(real).astype(float) - to_numpy(self._stand_ins.get(name, real)))
             gaps = np.where(self.codes.get(name, False), gaps != 0, gaps).reshape(len(self.reference), -1)
             for total, terms in [(squares, gaps**2), (signed, gaps), (numbers, np.ones_like(gaps))]:
                 total += [np.bincount(owners.ravel() + 1, row, self.players + 1) for row in terms]

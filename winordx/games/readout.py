@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['SCALES', 'scale_name', 'Output', 'Readout', 'check_versus', 'choose_target', 'output_name', 'function_output']
 
-# %% ../../nbs/10_games/04_readout.ipynb #1f741c4d
-import math
+# %% ../../nbs/10_games/04_readout.ipynb #1e87a8e6
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ..calling.binding import BoundModel
-from ..calling.outputs import OutputKind
+from ..calling.outputs import LOG_OF_ZERO, OutputKind, floored, log_classes, log_labels
 from ..core.series import Array, numeric
 
-# %% ../../nbs/10_games/04_readout.ipynb #6a4e6c43
+# %% ../../nbs/10_games/04_readout.ipynb #54ed8081
 SCALES = ("auto", "output")
 
 
@@ -30,21 +29,23 @@ def scale_name(kind: OutputKind, scale: str) -> str:
     return "log-odds" if scale == "auto" else "probability"
 
 
-def _log(probabilities: Tensor) -> Tensor:
-    return probabilities.where(probabilities > 0, 1e-7).log()
-
-
 def _log_odds(kind: OutputKind, raw: Tensor, target: int, versus: int | None) -> Tensor:
     if kind.exclusive:
-        logs = _log(raw) if kind.output == "probs" else raw.where(raw > -math.inf, math.log(1e-7))
+        logs = log_classes(raw, kind.output)
         rivals = [index for index in range(kind.size) if index != target] if versus is None else [versus]
-        return logs[:, target] - logs[:, rivals].logsumexp(1)
-    own = raw[:, 0 if kind.binary else target]
-    if kind.output == "probs":
-        own = _log(own) - _log(1 - own)
-    elif kind.output == "log_probs":
-        own = _log(own.exp()) - _log(-own.expm1())
-    return -own if kind.binary and target == 0 else own
+        sides = torch.stack([logs[:, rivals].logsumexp(1), logs[:, target]], 1)
+    else:
+        sides = log_labels(raw[:, 0 if kind.binary else target], kind.output)
+        sides = sides.flip(1) if kind.binary and target == 0 else sides
+    finite = floored(sides)
+    runs_out = (finite != sides).any(0) & (finite < LOG_OF_ZERO - 3).any(0)
+    if kind.output == "probs" and runs_out.any():
+        raise ValueError(
+            f"The model's probabilities come within {finite.min().exp():.0e} of certainty, and for some inputs reach "
+            "it, so that their log-odds are lost to rounding. Give the model in a form that returns logits or "
+            "log-probabilities, or explain the probability itself with scale='output'."
+        )
+    return finite[:, 1] - finite[:, 0]
 
 # %% ../../nbs/10_games/04_readout.ipynb #c9b7d2c1
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Readout:
         least_size = [output.scale != "value" for output in self.outputs]
         return 8 * precision * np.maximum(sizes, least_size)
 
-# %% ../../nbs/10_games/04_readout.ipynb #e4f6e36d
+# %% ../../nbs/10_games/04_readout.ipynb #bd3fadf4
 def check_versus(kind: OutputKind) -> None:
     "Refuse `versus=` for a model that has no classes to weigh against each other."
     if kind.output == "values":
@@ -120,13 +121,15 @@ def choose_target(kind: OutputKind, raw: Tensor, target: int | None, versus: int
 
 def output_name(model: BoundModel, index: int) -> str:
     "What to call one of a model's outputs."
-    if model.outputs.output != "values":
-        is_label = not (model.outputs.exclusive or model.outputs.binary)
-        return model.output_name(index) or f"{'label' if is_label else 'class'} {index}"
+    kind = model.outputs
     shape = tuple(size for size in model.spec.axes.prediction_shape if size > 1)
+    if name := model.output_name(index):
+        return name
     if len(shape) > 1:
         return f"output {tuple(map(int, np.unravel_index(index, shape)))}"
-    return f"output {index}" if shape else "the output"
+    if kind.output != "values":
+        return f"{'class' if kind.exclusive or kind.binary else 'label'} {index}"
+    return f"output {index}" if shape else model.spec.quantity or "the output"
 
 # %% ../../nbs/10_games/04_readout.ipynb #bb1ecd89
 def function_output(name: str, function: Callable[[Any], Any], raw: Tensor, shape: tuple[int, ...]) -> Output:

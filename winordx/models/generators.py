@@ -293,7 +293,7 @@ def forecast_loss(network: Forecaster, batch: Split, scaler: Scaler, terms: int)
         losses = losses.detach() + (losses - losses.detach()) * scale.detach().square()
     return losses.mean(-1)[real]
 
-# %% ../../nbs/07_models/01_generators.ipynb #fc1dc1d1
+# %% ../../nbs/07_models/01_generators.ipynb #c1bbe64b
 class LearnedGenerator(FittedGenerator):
     "A generator with a network. After `fit`, `history` holds the losses of each epoch."
 
@@ -330,7 +330,7 @@ class LearnedGenerator(FittedGenerator):
         horizon = min(self.horizon, int(data.lengths.max()))
         with seeded(self.seed, self.device):
             keep = initial_keep(train[:500], scaler, horizon, self.device)
-            network = self._network(keep, self.hidden).to(self.device)
+            network = self._network(keep, self.hidden).to(self.device, torch.float32)
             optimizer = torch.optim.Adam(network.parameters(), self.lr)
             self.history = train_loop(
                 network,
@@ -369,7 +369,7 @@ class LearnedGenerator(FittedGenerator):
         generator = super()._restored(content)
         weights = {name: torch.tensor(weight) for name, weight in content["weights"].items()}
         with seeded(0):  # building a network draws random numbers, which must not come from the caller's stream
-            generator._net = cls._network(weights["keep"], generator.hidden).eval()
+            generator._net = cls._network(weights["keep"], generator.hidden).float().eval()
         generator._net.load_state_dict(weights)
         generator._scaler = Scaler(content["mean"], content["sd"])
         generator.history = content["history"]

@@ -68,7 +68,7 @@ class TableModel(SavedModel):
         states, _ = self.rnn(self.encoder(torch.cat([x, *repeated], 2)))
         return self.label_mean + self.label_sd * self.head(states)
 
-# %% ../../nbs/07_models/02_table_model.ipynb #aa4eb213
+# %% ../../nbs/07_models/02_table_model.ipynb #a71a6883
 def _spread(values: Array) -> float:
     "The standard deviation, or 1 for a constant."
     return float(values.std(dtype=np.float64)) if values.min() < values.max() else 1.0
@@ -81,7 +81,7 @@ def _untrained(data: Dataset, n_classes: int | None, seed: int) -> TableModel:
     codes: list[list[int]] = [
         np.unique(values).astype(int).tolist() if name in data.categories else [] for name, values in inputs.items()
     ]
-    model = TableModel(codes, list(static), n_classes, seed=seed)
+    model = TableModel(codes, list(static), n_classes, seed=seed).float()
     model.encoder.mean.copy_(torch.tensor([float(values.mean(dtype=np.float64)) for values in inputs.values()]))
     model.encoder.sd.copy_(torch.tensor([_spread(values) for values in inputs.values()]))
     if n_classes is None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['E', 'Report', 'explain']
 
-# %% ../../nbs/17_report/02_report.ipynb #fa25aa83
+# %% ../../nbs/17_report/02_report.ipynb #04b0f7ff
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,12 +21,12 @@ from ..calling.outputs import Target, check_target
 from ..calling.predictor import Predictor, as_predictor, model_device
 from ..contributions.explainer import Contributions
 from ..contributions.result import ContributionExplanation
-from ..core.checks import Progress, ceil_div, position
+from ..core.checks import Progress, ceil_div, position, require_memory
 from ..core.features import Categories, learn_categories
 from ..core.inputs import Inputs
-from ..core.series import Array, Series, as_fitted, default_names
+from ..core.series import Array, Series, as_fitted, check_values, default_names
 from ..core.storage import FilePath, replacing
-from ..explainer.base import Explainer, extra_forms
+from ..explainer.base import Explainer, extra_forms, require_room_for_one
 from ..models.generators import GRUGenerator
 from ..ordshap.explainer import OrdShap
 from ..ordshap.result import OrderExplanation
@@ -241,7 +241,7 @@ def _each_warning_once() -> Iterator[None]:
         for warning in {str(warning.message): warning for warning in caught}.values():
             warnings.warn(warning.message, stacklevel=4)
 
-# %% ../../nbs/17_report/02_report.ipynb #4c22ef27
+# %% ../../nbs/17_report/02_report.ipynb #392d7fe5
 def explain(
     model: Any,  # a model, a `Predictor`, or a `WinIT` with settings of your own
     x: Series,  # (series, time, feature)
@@ -262,7 +262,10 @@ def explain(
     given = model if isinstance(model, WinIT) else None
     predictor = as_predictor(model) if given is None else given.predictor
     with _each_warning_once():
-        inputs = inputs_for(predictor, x, lengths, extras, feature_names)
+        inputs = inputs_for(predictor, x, lengths, extras, feature_names, scan=False)
+        require_room_for_one(inputs)
+        require_memory(16 * inputs.data.x.size, f"The scores of {len(inputs):,} series", "Report on fewer at a time.")
+        check_values(inputs.data)
         if inputs.data.lengths.max() < 2:
             raise ValueError("A report needs series of at least 2 steps.")
         request = _Request(

@@ -320,7 +320,7 @@ def _settled_labels(reading: _Reading, column: Column) -> tuple[Values, Array]:
         warnings.warn(f"{first_of(skipped)}, which is read as no label, so the last one holds. {advice}", stacklevel=4)
     return labels, y
 
-# %% ../../nbs/06_tables/02_frames.ipynb #77a26eca
+# %% ../../nbs/06_tables/02_frames.ipynb #ad5cf44b
 def _with_labels(data: Split, reading: _Reading, column: Column) -> Split:
     (numbers, classes), y = _settled_labels(reading, column)
     if y.ndim == 2:
@@ -332,7 +332,8 @@ def _with_labels(data: Split, reading: _Reading, column: Column) -> Split:
         hint = " NA and ? count as empty, unless the label is named in categorical=." if classes else ""
         raise ValueError(f"Series {data.ids[is_unlabelled.argmax()]} has no {column.name!r}{where}.{hint}")
     are_whole = (y % 1 == 0).all() and np.abs(y).max() < 2**63
-    return replace(data, y=y.astype(np.int64) if are_whole else y, classes=classes)
+    name = str(column.name) if classes is None and not np.isin(y, [0, 1]).all() else None
+    return replace(data, y=y.astype(np.int64) if are_whole else y, classes=classes, label_name=name)
 
 # %% ../../nbs/06_tables/02_frames.ipynb #20b2e301
 def _carried(data: Split, fill: str | None) -> Split:
