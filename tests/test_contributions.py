@@ -349,12 +349,12 @@ def test_static_future_and_coded_extras_equal_the_same_numbers_as_features():
     assert {"age", "plan", "ward"} <= set(why.stretches()["feature"]) & set(why.summary()["feature"])
 
 
-def test_codes_in_a_float_extra_are_declared_or_draw_a_warning():
+def test_codes_in_a_float_extra_are_declared_or_found():
     risk = nn.Embedding.from_pretrained(torch.tensor([[0.0], [1], [99], [4]]))
     model = values(lambda x, ward: x.sum(1) + risk(ward.long()))
     x, extras = series(5, 2, 1), {"ward": np.array([3, 3, 3, 1, 0], "float32")}
-    with pytest.warns(UserWarning, match=r"extras\['ward'\] up in an embedding"):
-        wx.Contributions(model).fit(x, extras=extras).attribute(x, extras=extras)
+    found = wx.Contributions(model).fit(x, extras=extras).attribute(x, extras=extras)
+    assert_allclose(found.extras["ward"], [0, 0, 0, -3, -4], atol=1e-6)
     why = wx.Contributions(model).fit(x, extras=extras, categorical=["ward"]).attribute(x, extras=extras)
     assert_allclose(why.extras["ward"], [0, 0, 0, -3, -4], atol=1e-6)
 

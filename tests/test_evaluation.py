@@ -171,11 +171,12 @@ def test_the_mean_is_the_training_parts_and_a_code_stays_a_code():
         assert_allclose(metric(table, "all", "prediction_change", "mean"), np.abs(last[:, 1] - 1).mean(), rtol=1e-5)
 
 
-def test_an_explainer_that_was_not_told_of_the_codes_draws_a_warning():
+def test_an_explainer_that_was_not_told_of_the_codes_is_fitted_or_refused():
     model = values_of(lambda x: x.sum((1, 2)))
     x = series().round()
-    with pytest.warns(UserWarning, match=r"explainers\['FO'\] was not told of all the categorical features"):
-        wx.evaluate(model, x, {"FO": wx.baselines.FO(model)}, categorical=[0], k=1)
+    with pytest.raises(ValueError, match=r"explainers\['FO'\] was not told of all the categorical features"):
+        wx.evaluate(model, x, {"FO": wx.baselines.FO(model).fit(x)}, categorical=[0], k=1)
+    wx.evaluate(model, x, {"FO": wx.baselines.FO(model)}, categorical=[0], k=1)
     wx.evaluate(model, x, {"FO": wx.baselines.FO(model)}, categorical=[0], k=1, background=x)  # it is fitted for us
 
 

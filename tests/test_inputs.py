@@ -1,7 +1,5 @@
 """Models that take more than one clean array. Each gives the scores of a plain model that computes the same."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -101,7 +99,7 @@ def test_an_extra_that_only_shares_the_name_of_the_lengths_is_not_overwritten():
 def test_lengths_that_disagree_or_go_by_an_untold_name():
     with pytest.raises(ValueError, match="differs from the lengths"):
         scores(METHODS["WinIT"](logits(TakesLengths())), lengths=LENGTHS, extras={"lengths": [6, 6, 5]})
-    with pytest.warns(UserWarning, match="lengths_as='seq_lens'"), pytest.raises(ValueError, match="lengths_as="):
+    with pytest.raises(ValueError, match="lengths_as='seq_lens'"):
         scores(METHODS["WinIT"](logits(takes_seq_lens())), lengths=LENGTHS, extras={"seq_lens": LENGTHS})
 
 
@@ -153,18 +151,6 @@ def test_targets_by_name_and_by_horizon_and_variable(method):
     assert_allclose(scores(of_many), scores(of_one), atol=1e-5)
 
 
-def test_front_padding_draws_a_warning_but_leading_zeros_do_not():
-    explainer = METHODS["WinIT"](logits(Network()))
-    in_front = np.stack([np.roll(x * (np.arange(STEPS) < n)[:, None], STEPS - n, 0) for x, n in zip(X, LENGTHS)])
-    with pytest.warns(UserWarning, match=r"padded at the front.*series\[-length:\]"):
-        scores(explainer, in_front, lengths=LENGTHS)
-
-    counts = X.copy()
-    counts[:, :2] = counts[1, 4:] = counts[2, 5:] = 0
-    with warnings.catch_warnings(action="error"):
-        scores(explainer, counts, lengths=LENGTHS)
-
-
 def test_a_per_step_extra_equals_a_feature_that_is_never_removed():
     gaps = np.random.default_rng(1).uniform(1, 3, (3, STEPS, 1)).astype("float32")
     with_gaps = logits(Network(lambda network, x, gaps: network.last(x / gaps)))
@@ -172,7 +158,7 @@ def test_a_per_step_extra_equals_a_feature_that_is_never_removed():
     plain = wx.OrdShap(logits(Network()), baseline=0.0).attribute(X / gaps, block=2)
     assert_allclose(order.gamma, plain.gamma, atol=1e-5)
 
-    with pytest.warns(UserWarning, match=r"extras\['gaps'\].*PerStep"):
+    with pytest.raises(ValueError, match=r"extras\['gaps'\].*PerStep"):
         wx.OrdShap(with_gaps, baseline=0.0).attribute(X, extras={"gaps": gaps}, block=2)
 
 
@@ -204,15 +190,13 @@ class Events(nn.Module):
         return self.risk(x[..., 0].long()).sum(1) - 2 + 0.01 * x[:, -1, 1:]
 
 
+@pytest.mark.parametrize("categorical", [None, [0]])
 @pytest.mark.parametrize("make", [wx.OrdShap, wx.Contributions, lambda model: wx.WinIT(model, generator="marginal")])
-def test_codes_are_found_when_undeclared_and_respected_when_declared(make):
+def test_codes_are_respected_whether_declared_or_not(make, categorical):
     rng = np.random.default_rng(0)
     train = np.stack([rng.choice([0, 1, 4, 5], (50, 5)), rng.poisson(3, (50, 5))], 2).astype("float32")
     stay = train[:1].copy()
     stay[0, 3, 0] = 2
-    with pytest.warns(UserWarning, match=r"categorical=\['feature 0'\]"):
-        make(logits(Events())).fit(train).attribute(stay)
-
-    result = make(logits(Events())).fit(train, categorical=[0]).attribute(stay)
+    result = make(logits(Events())).fit(train, categorical=categorical).attribute(stay)
     by_step = result.value[0] if isinstance(result, wx.OrderExplanation) else result.values[0, :, 0]
     assert by_step[3] > 0.3 and np.abs(np.delete(by_step, 3)).max() < 0.05

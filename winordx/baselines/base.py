@@ -6,10 +6,10 @@
 __all__ = ['Reading', 'BaselineScores', 'Baseline', 'Random', 'Deviation', 'Jump', 'differentiating', 'explained_outputs',
            'logit', 'probability', 'continuous_features', 'LastOutput', 'WeightedJump']
 
-# %% ../../nbs/15_baselines/00_base.ipynb #43539d02
+# %% ../../nbs/15_baselines/00_base.ipynb #4dd38ece
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,7 +42,7 @@ class BaselineScores:
     at: Array | None = None  # (series,): the step whose prediction is explained, if it is only one
     meta: Mapping[str, Any] = field(default_factory=dict)
 
-# %% ../../nbs/15_baselines/00_base.ipynb #d54afee3
+# %% ../../nbs/15_baselines/00_base.ipynb #95c3ab10
 class Baseline(Explainer[Explanation]):
     "An explainer that gives each cell one score."
 
@@ -55,6 +55,9 @@ class Baseline(Explainer[Explanation]):
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> BaselineScores:
         "The scores of these series, each of which must depend on that series alone."
 
+    def _keeps_steps(self, model: BoundModel, inputs: Inputs) -> bool:
+        return True
+
     def _why_all_zero(self, result: Explanation) -> str:
         "The reason for a result with no score but 0."
         return "none of the changes that it tried moved the prediction"
@@ -63,7 +66,7 @@ class Baseline(Explainer[Explanation]):
         self,
         x: Series,  # (series, time, feature), or a list of series, or a part of a data set
         *,
-        lengths: ArrayLike | None = None,  # the real steps of each series, if `x` is padded at the end
+        lengths: ArrayLike | None = None,  # the real steps of each series, if `x` is padded at either end
         extras: Mapping[str, Any] | None = None,  # further inputs for each series, passed to the model by keyword
         feature_names: Sequence[str] | None = None,  # by default those of `x`, or those that `fit` saw
         n_jobs: int | None = None,  # joblib workers; -1 for all cores, and by default none
@@ -100,7 +103,7 @@ class Baseline(Explainer[Explanation]):
             at=scores.at,
         )
 
-# %% ../../nbs/15_baselines/00_base.ipynb #26e0ee08
+# %% ../../nbs/15_baselines/00_base.ipynb #15ce45cf
 class Random(Baseline):
     """Score each cell at random, uniformly between 0 and 1.
 
@@ -123,6 +126,9 @@ class Random(Baseline):
         self.seed = whole_number("seed", seed, 0)
         super().__init__(model, seed=self.seed)
 
+    def _never_invented(self, data: Split) -> Collection[int]:
+        return range(data.x.shape[2])
+
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> BaselineScores:
         values: Array = np.zeros(inputs.data.x.shape, model.numpy_dtype)
         for series, length in enumerate(inputs.data.lengths):
@@ -130,7 +136,7 @@ class Random(Baseline):
             values[series, :length] = series_rng(self.seed, steps).random(steps.shape)
         return BaselineScores(values, model.predictions(inputs))
 
-# %% ../../nbs/15_baselines/00_base.ipynb #2b9b1333
+# %% ../../nbs/15_baselines/00_base.ipynb #794106af
 def _distances(data: Split, others: Array, categories: Categories) -> Array:
     "How far each cell is from `others`. It is 0 where either is missing."
     distances = np.nan_to_num(np.abs(data.x - others))
@@ -140,7 +146,7 @@ def _distances(data: Split, others: Array, categories: Categories) -> Array:
 
 
 def _jumps(data: Split, categories: Categories) -> Array:
-    filled = carry_forward(data.x.astype(float))
+    filled = carry_forward(np.where(data.real[..., None], data.x.astype(float), np.nan))
     previous = np.concatenate([filled[:, :1], filled[:, :-1]], 1)
     return _distances(data, previous, categories)
 
@@ -192,6 +198,9 @@ class Jump(Baseline):
         model: Any,  # a model, or a `Predictor`; it is asked only for the predictions that the result holds
     ) -> None:
         super().__init__(model)
+
+    def _never_invented(self, data: Split) -> Collection[int]:
+        return () if self.is_fitted else range(data.x.shape[2])
 
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> BaselineScores:
         return BaselineScores(_jumps(inputs.data, self.categories_), model.predictions(inputs))
@@ -259,7 +268,7 @@ def continuous_features(inputs: Inputs, categories: Categories, method: str) -> 
         warnings.warn(f"{message}: {listed}. {way_out}", stacklevel=2)
     return continuous
 
-# %% ../../nbs/15_baselines/00_base.ipynb #1a11395c
+# %% ../../nbs/15_baselines/00_base.ipynb #184fb130
 @dataclass(frozen=True)
 class LastOutput:
     "The explained number, as a function of the cells of some series of one length."
@@ -273,7 +282,7 @@ class LastOutput:
     @property
     def movable(self) -> Tensor:
         "(series, time, feature): the cells that may take another value."
-        return self.continuous & ~self.batch.x.isnan()
+        return self.continuous & ~self.batch.observed.isnan()
 
     def __getitem__(self, rows: Tensor) -> Self:
         return replace(self, batch=self.batch[rows], targets=self.targets[rows])
@@ -295,7 +304,7 @@ class LastOutput:
             parts.append(torch.autograd.grad(explained.sum(), x)[0])
         return torch.cat(parts).view(points.shape)
 
-# %% ../../nbs/15_baselines/00_base.ipynb #4e0487b2
+# %% ../../nbs/15_baselines/00_base.ipynb #2a94d29e
 class WeightedJump(Baseline):
     """A control that scores each cell by the size of its change, times how much the model heeds its feature.
 
@@ -331,7 +340,8 @@ class WeightedJump(Baseline):
                 part = inputs[rows]
                 targets = explained_outputs(model, part, model.predictions(part), self.target)
                 output = LastOutput(model, model.batch(part), model.tensor(targets), model.tensor(continuous))
-                total += to_numpy(output.gradients(output.batch.x[:, None]).sum((0, 1, 2)))
+                gradients = model.within_memory(partial(output.gradients, output.batch.x[:, None]))
+                total += to_numpy(gradients.sum((0, 1, 2)))
                 bar.update(len(rows))
         self._learned = np.abs(total / len(inputs))
 

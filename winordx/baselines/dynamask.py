@@ -49,7 +49,7 @@ def faded(x: Tensor, kept: Tensor) -> Tensor:
 
 _PERTURBATIONS = {"blur": blurred, "mean": faded}
 
-# %% ../../nbs/15_baselines/03_dynamask.ipynb #611e4f30
+# %% ../../nbs/15_baselines/03_dynamask.ipynb #c7588d19
 @dataclass(frozen=True)
 class _Problem:
     "Some series of one length, each of which is to get a mask."
@@ -80,7 +80,8 @@ class _Problem:
         return replace(self, batch=self.batch[rows], original=self.original[rows], unit=self.unit[rows])
 
     def outputs(self, kept: Tensor) -> Tensor:
-        hidden = self.hide(self.batch.x.index_select(2, self.continuous), kept)
+        real, observed = (x.index_select(2, self.continuous) for x in (self.batch.x, self.batch.observed))
+        hidden = self.hide(observed, kept).where(~observed.isnan(), real)
         return self.model(self.batch.with_x(self.batch.x.index_copy(2, self.continuous, hidden)))
 
     def error(self, mask: Tensor) -> Tensor:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Draw', 'OneStep', 'FO', 'AFO', 'JointGenerator', 'fit_score', 'FIT']
 
-# %% ../../nbs/15_baselines/02_occlusion.ipynb #deb34497
+# %% ../../nbs/15_baselines/02_occlusion.ipynb #5f71cf11
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from ..engines.sweep import Piece, Prepared, Sweep
 from ..models.generators import Forecaster, LearnedGenerator, MarginalGenerator, is_fitted
 from ..results.explanation import Explanation
 
-# %% ../../nbs/15_baselines/02_occlusion.ipynb #5e76af03
+# %% ../../nbs/15_baselines/02_occlusion.ipynb #9010a1b9
 Draw = Callable[[Tensor, Tensor, Tensor], Tensor]  # (series, steps, features) -> (pairs, features or 1, samples, D)
 
 
@@ -49,6 +50,9 @@ class OneStep(Baseline):
     @abstractmethod
     def _measure(self, outputs: OutputKind, target: int | None, prepared: Prepared, piece: Piece) -> Tensor:
         "(pairs, features): the scores."
+
+    def _keeps_steps(self, model: BoundModel, inputs: Inputs) -> bool:
+        return model.first_step == inputs.data.x.shape[1] - 1
 
     def _score(self, model: BoundModel, inputs: Inputs, progress: Progress) -> BaselineScores:
         target = model.target_index(self.target)
@@ -125,7 +129,7 @@ class FO(OneStep):
             distance = moved[..., min(target, outputs.size - 1)]
         return distance.mean(0).where(piece.has_effect, 0)[..., 0]
 
-# %% ../../nbs/15_baselines/02_occlusion.ipynb #0ff60456
+# %% ../../nbs/15_baselines/02_occlusion.ipynb #4332804c
 class AFO(FO):
     """Augmented feature occlusion: as `FO`, but a cell is drawn from its feature's training values.
 
@@ -203,7 +207,7 @@ def fit_score(before: Tensor, now: Tensor, partial: Tensor) -> Tensor:
     gain = (now.exp() * (partial - before)).sum((-2, -1)).mean(0)
     return (2.5 * gain).tanh()
 
-# %% ../../nbs/15_baselines/02_occlusion.ipynb #f695dccb
+# %% ../../nbs/15_baselines/02_occlusion.ipynb #d1298f9f
 _EPOCHS = 30
 
 
@@ -262,7 +266,7 @@ class FIT(OneStep):
             generator = JointGenerator(
                 horizon=1, epochs=self.epochs, seed=self.seed, device=model_device(self.predictor)
             )
-            self._learned = generator.fit(inputs.data)
+            self._learned = generator.fit(replace(inputs.data, categories=None))  # one Gaussian over all features
 
     def _sweep(self, features: int) -> Sweep:
         all_others = ~np.eye(features, dtype=bool)

@@ -6,9 +6,9 @@
 __all__ = ['LAYOUTS', 'entry_point', 'check_device', 'Predictor', 'first_weight', 'model_device', 'as_predictor',
            'first_predicted_step', 'has_embedding', 'is_several', 'first_is_a_guess', 'selected', 'InputForm',
            'laid_out', 'argument_names', 'lengths_argument', 'window_of', 'fixed_batches', 'series_first',
-           'returns_labels', 'RowCounter', 'Caller']
+           'returns_labels', 'is_out_of_memory', 'RowCounter', 'Caller']
 
-# %% ../../nbs/02_calling/02_predictor.ipynb #b4fd1649
+# %% ../../nbs/02_calling/02_predictor.ipynb #66e2383e
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from .borrowing import Snapshot, packed, unpacked, unwrapped
 from .outputs import OUTPUTS, owner_of
 from ..core.checks import one_of, whole_number
-from ..core.inputs import Batch
+from ..core.inputs import FILLER, REAL, Batch, X
 from ..core.series import Array, numeric, to_numpy
 
 # %% ../../nbs/02_calling/02_predictor.ipynb #e8bf66cb
@@ -48,7 +48,7 @@ def check_device(device: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device={device!r} cannot be used here: {error}") from error
 
-# %% ../../nbs/02_calling/02_predictor.ipynb #9752ca27
+# %% ../../nbs/02_calling/02_predictor.ipynb #cbef7114
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """A model, with how to call it and what it returns.
@@ -76,7 +76,7 @@ class Predictor:
     batch_size: int | None = None  # the fixed number of series that the model takes in each call; None for any
     lengths_as: str | None = "lengths"  # the model's argument for the number of real steps, if it has one
     pad: str | None = None  # "end" or "front": where a series shorter than `context` is filled up; None refuses it
-    pad_value: float = 0  # what it is filled with
+    pad_value: float | None = None  # what it is filled with; by default the padding that `x` has there, or else 0
 
     def __post_init__(self) -> None:
         if isinstance(self.model, Predictor):
@@ -96,13 +96,13 @@ class Predictor:
         if not (isinstance(self.select, int | str | None) or callable(self.select)):
             raise TypeError(f"select must be an index, a key or a function, got {self.select!r}.")
 
-        if not isinstance(self.pad_value, Real):
+        if not isinstance(self.pad_value, Real | None):
             raise TypeError(f"pad_value must be a number, got {self.pad_value!r}.")
         if self.pad is not None:
             one_of("pad", self.pad, ("end", "front"))
             if self.context is None:
                 raise ValueError("pad= fills a window of fixed length. Give that length too, with context=.")
-        elif self.pad_value != 0:
+        elif self.pad_value:
             raise ValueError("pad_value= does nothing without pad=. Pass pad='end' or pad='front' too.")
 
         for name in ("context", "batch_size"):
@@ -205,7 +205,7 @@ def selected(answer: Any, select: int | str | Callable[[Any], Any] | None) -> Te
         return prediction
     return torch.tensor(numeric("The model's output", prediction).copy())
 
-# %% ../../nbs/02_calling/02_predictor.ipynb #a656af4e
+# %% ../../nbs/02_calling/02_predictor.ipynb #23184f79
 @dataclass(frozen=True)
 class InputForm:
     "How a model takes `x`."
@@ -215,6 +215,8 @@ class InputForm:
     tokens: bool = False  # whether `x` stays whole numbers
     flat: bool = False  # (series, time), without a feature axis
     side_by_side: bool = False  # (series, cells), as a scikit-learn model or an MLP takes a window
+    lengths_on_device: bool = False  # or else on the CPU
+    nan_in_filler: bool = True  # whether NaN in the user's padding stays, or becomes 0
 
     @property
     def numpy_dtype(self) -> type:
@@ -247,12 +249,7 @@ def lengths_argument(predictor: Predictor, model: Any = None) -> str | None:
     model = unwrapped(predictor.model) if model is None else model
     return "lengths" if "lengths" in argument_names(model) else None
 
-# %% ../../nbs/02_calling/02_predictor.ipynb #81b27637
-def _filled(values: Tensor, steps: int, side: str, value: float) -> Tensor:
-    filler = values.new_full((len(values), steps - values.shape[1], *values.shape[2:]), value)
-    return torch.cat([filler, values] if side == "front" else [values, filler], 1)
-
-
+# %% ../../nbs/02_calling/02_predictor.ipynb #e15d51a7
 def window_of(batch: Batch, predictor: Predictor) -> Batch:
     "The steps of `batch` that the model is given."
     context = predictor.context
@@ -260,10 +257,16 @@ def window_of(batch: Batch, predictor: Predictor) -> Batch:
         return batch
     if predictor.pad is None or batch.x.shape[1] >= context:
         return batch.steps(-context, None)
-    extras = dict(batch.extras)
-    for name, removed in batch.per_step.items():
-        extras[name] = _filled(extras[name], context, predictor.pad, removed or 0)
-    return Batch(_filled(batch.x, context, predictor.pad, predictor.pad_value), extras, batch.per_step)
+    steps = batch.x.shape[1]
+    inputs = {X: batch.x, **batch.extras}
+    for name, value in {X: predictor.pad_value, **batch.per_step}.items():
+        real = inputs[name]
+        if FILLER + name in inputs:
+            filler = inputs[FILLER + name][:, steps:context].to(real.dtype)
+        else:
+            filler = real.new_full((len(real), context - steps, *real.shape[2:]), value or 0)
+        inputs[name] = torch.cat([filler, real] if predictor.pad == "front" else [real, filler], 1)
+    return Batch(inputs.pop(X), inputs, batch.per_step)
 
 # %% ../../nbs/02_calling/02_predictor.ipynb #7d31ab5d
 def fixed_batches(batch: Batch, size: int) -> list[Batch]:
@@ -302,6 +305,12 @@ def _as_probabilities(labels: Any, model: Any) -> Array:
         return labels.astype(float)
     return (labels[:, None] == owner_of(model).classes_).astype(float)
 
+# %% ../../nbs/02_calling/02_predictor.ipynb #b6f75c1f
+def is_out_of_memory(error: Exception) -> bool:
+    "Whether `error` is a device running out of memory."
+    on_mps = isinstance(error, RuntimeError) and "backend out of memory" in str(error)
+    return on_mps or isinstance(error, torch.cuda.OutOfMemoryError)
+
 # %% ../../nbs/02_calling/02_predictor.ipynb #0198cb68
 @dataclass
 class RowCounter:
@@ -314,7 +323,7 @@ class RowCounter:
         self.rows += rows
         self.on_rows(rows)
 
-# %% ../../nbs/02_calling/02_predictor.ipynb #735b4537
+# %% ../../nbs/02_calling/02_predictor.ipynb #db2e935b
 @dataclass(frozen=True, eq=False)
 class Caller:
     "Hands batches to a borrowed model in one form."
@@ -343,9 +352,11 @@ class Caller:
     def _answer(self, batch: Batch, length: int) -> Any:
         "One call of the model."
         x: Any = laid_out(self.tensor(batch.x), self.form, self.predictor.layout)
-        keywords: dict[str, Any] = {name: self.tensor(values).clone() for name, values in batch.extras.items()}
+        keywords = {name: self.tensor(values).clone() for name, values in batch.for_model().extras.items()}
         if self.lengths_as:
-            keywords[self.lengths_as] = torch.full((len(batch),), length)
+            real = batch.extras.get(REAL)
+            lengths = torch.full((len(batch),), length) if real is None else real.sum(1).clamp(min=1)
+            keywords[self.lengths_as] = lengths.to(self.device if self.form.lengths_on_device else "cpu")
         if self.state:
             self.state.restore()
 

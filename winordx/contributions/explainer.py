@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Call', 'Contributions']
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #7625d4e9
+# %% ../../nbs/12_contributions/08_explainer.ipynb #b93f17a5
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from ..calling.binding import BoundModel, bind, warn_of_coded_extras
+from ..calling.binding import BoundModel, bind
 from ..calling.borrowing import modules_behind
 from ..calling.outputs import Target, check_target
 from .result import ContributionExplanation, OutputContributions, account_of, inputs_behind
@@ -34,8 +34,8 @@ from winordx.contributions.solving import (
 )
 from ..core.checks import Progress, one_of, progress_bar, require_memory, whole_number
 from ..core.features import Groups, check_groups, moments
-from ..core.inputs import Inputs
-from ..core.series import Array, Series, Split, as_split, equal_lengths, series_rng, to_numpy
+from ..core.inputs import Inputs, with_filler
+from ..core.series import Array, Series, Split, as_split, equal_lengths, in_series_order, series_rng, to_numpy
 from ..core.storage import FilePath
 from ..explainer.shards import Plan
 from ..games.explainer import PROBE_ROWS, GameExplainer
@@ -359,7 +359,7 @@ def _padded_in_time(fields: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
         fields[name] = np.pad(fields[name], padding)
     return fields
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #75f197aa
+# %% ../../nbs/12_contributions/08_explainer.ipynb #112f410b
 class Contributions(GameExplainer[Any]):
     """Say what one prediction rests on, in parts that add up.
 
@@ -374,6 +374,7 @@ class Contributions(GameExplainer[Any]):
     """
 
     revision = 3
+    scores_extras = True
 
     def __init__(
         self,
@@ -449,7 +450,7 @@ class Contributions(GameExplainer[Any]):
         inputs, call, tokens = self._call(inputs, flat, against, players, block)
         meta: dict[str, Any] = {"target": self.target, "at": int(at), "since": None if since is None else int(since)}
         if isinstance(target, list | range | pd.Series | pd.Index) or getattr(target, "ndim", 0) > 0:
-            targets, numbers = _numbered_targets(target, len(inputs))
+            targets, numbers = _numbered_targets(in_series_order("target", target, inputs.data), len(inputs))
             inputs, call = inputs.with_per_series(target=numbers), replace(call, targets=targets)
             meta |= {"target": None, "targets": targets}
         elif target is not None:
@@ -517,6 +518,10 @@ class Contributions(GameExplainer[Any]):
             raise ValueError(f"to must be a finite number on the scale of why.output, got {to!r}.")
         account = account_of(why, series)
         inputs, block, samples = inputs_behind(why, series)
+        if self.predictor.context and self.predictor.pad:
+            inputs = with_filler(
+                inputs, self.predictor.context, self.predictor.pad, self.predictor.pad_value, self.padding_
+            )
         arguments = Arguments.of(inputs)
         if callable(players) != (why.labels is not None and arguments.labels is None):
             raise ValueError("Pass players= if a function gave the players of `why`, and only then: the same function.")
@@ -710,7 +715,6 @@ class Contributions(GameExplainer[Any]):
             )
         call.check(model, inputs)
         super()._check(model, inputs)
-        warn_of_coded_extras(model, inputs, sorted(call.references.extra_means.keys() - call.grouping.codes.keys()))
 
     def _explain(
         self, model: BoundModel, inputs: Inputs, progress: Progress, call: Call, meta: Mapping[str, Any]

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['PART_WAY', 'UnusableGradients', 'check_outputs', 'check_path', 'silent_effect', 'ByGradients']
 
-# %% ../../nbs/12_contributions/03_gradients.ipynb #e071dce5
+# %% ../../nbs/12_contributions/03_gradients.ipynb #52b85e7a
 import numpy as np
 
+from ..calling.predictor import is_out_of_memory
 from winordx.contributions.sampling import (
     TINY,
     Sampler,
@@ -20,7 +21,7 @@ from winordx.contributions.sampling import (
 from ..core.series import Array
 from ..games.model_game import ModelGame
 
-# %% ../../nbs/12_contributions/03_gradients.ipynb #c0ac62c9
+# %% ../../nbs/12_contributions/03_gradients.ipynb #1fba3137
 class UnusableGradients(Exception):
     "The model has no gradients, or they miss some of what it does. The message says which."
 
@@ -29,6 +30,8 @@ def _slopes(game: ModelGame, presence: Array, references: Array) -> tuple[Array,
     try:
         outputs, slopes = game.gradients(presence, references)
     except Exception as error:  # whatever the model raises; plain calls will show if it is at fault itself
+        if is_out_of_memory(error):
+            raise
         raise UnusableGradients(f"the model gives none ({type(error).__name__}: {error})") from error
     if not np.isfinite(slopes).all():
         raise UnusableGradients("some of them are NaN or infinite")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BY_OUTPUT', 'ContributionExplanation', 'account_of', 'inputs_behind', 'OutputContributions']
 
-# %% ../../nbs/12_contributions/06_result.ipynb #2495a7f6
+# %% ../../nbs/12_contributions/06_result.ipynb #67919c09
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -19,7 +19,7 @@ from .drawing import Forecast, draw_forecast, draw_map, draw_series, draw_waterf
 from ..core.checks import one_of, position, whole_number
 from ..core.features import feature_index
 from ..core.inputs import Inputs
-from ..core.series import Array
+from ..core.series import Array, recorded
 from ..games.players import WHOLE_LINE, as_grid
 from ..results.explanation import Explanation
 from ..results.plots import moment, when
@@ -28,7 +28,7 @@ from ..results.result import Result, by_series
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/12_contributions/06_result.ipynb #8c27f880
+# %% ../../nbs/12_contributions/06_result.ipynb #37a5b994
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ContributionExplanation(Explanation):
     """What each input added to one prediction of each series.
@@ -303,7 +303,7 @@ class ContributionExplanation(Explanation):
             if not others:
                 line = replace(
                     line,
-                    values=(data.x if data.raw is None else data.raw)[series, steps, feature],
+                    values=recorded(data, series)[steps, feature],
                     unit=data.units[feature] if data.units else "",
                     codes=data.vocabulary or self._codes_of(data.feature_names[feature]),
                     measured=None if data.measured is None else data.measured[series, steps, feature],

@@ -136,7 +136,7 @@ def is_fair(readout: Readout, raw: Tensor) -> bool:
     classes = [output.target for output in readout.outputs if output.function is None]
     return not (kind.exclusive and kind.size >= 3 and (kind.predictions(raw[0])[classes] > 0.5).any())
 
-# %% ../../nbs/12_contributions/07_solving.ipynb #44c05852
+# %% ../../nbs/12_contributions/07_solving.ipynb #98c5d33d
 @dataclass(frozen=True, eq=False)
 class Grouping:
     "How the numbers of every series are gathered into players. By default they are cells."
@@ -196,7 +196,7 @@ class OneSeries:
             names = self.series.data.feature_names
             is_code = np.broadcast_to(grouping.codes.get(X, False), features)
             codes = {int(feature): names[feature] for feature in np.flatnonzero(is_code)}
-            steps = slice(self.first, self.last + 1)
+            steps = slice(max(self.first, int(self.series.data.real.argmax())), self.last + 1)
             players = as_added_parts(self.real, per_step, grouping.parts, self.reference.arrays[X], steps, codes)
         elif grouping.label_names is not None and self.arguments.labels is not None:
             players = by_labels(self.real, per_step, self.arguments.labels[:length], grouping.label_names)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FilePath', 'FORMAT', 'remove_leftovers', 'replacing', 'Saveable', 'digest', 'write', 'read', 'format_of', 'load_file']
 
-# %% ../../nbs/01_core/04_storage.ipynb #7f65f528
+# %% ../../nbs/01_core/04_storage.ipynb #0d518a61
 import hashlib
 import json
 import os
@@ -24,7 +24,7 @@ import pandas as pd
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from .series import Array, Split
+from .series import Array, Split, records
 
 # %% ../../nbs/01_core/04_storage.ipynb #1a1509a5
 FilePath = str | os.PathLike[str]
@@ -99,8 +99,9 @@ class Saveable:
         "Write this to one file, which `winordx.load` opens. A file that is there is replaced whole, or not at all."
         write(path, self._saved_as(), self._content())
 
-# %% ../../nbs/01_core/04_storage.ipynb #03bff3c8
+# %% ../../nbs/01_core/04_storage.ipynb #7df5d739
 FORMAT = 3
+_ONLY_IF_SET = ("label_name", "padding", "categories", "static")  # of a `Split`: data without them keeps its digest
 
 
 def _encode_array(array: Array, arrays: dict[str, Array], version: int) -> dict[str, Any]:
@@ -108,6 +109,9 @@ def _encode_array(array: Array, arrays: dict[str, Array], version: int) -> dict[
     if array.dtype.kind in "biuf":
         arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         return {"array": name}
+
+    if array.dtype.names:
+        return {"records": {field: _encode_array(array[field], arrays, version) for field in array.dtype.names}}
 
     is_text = array.dtype.kind in "OSU"
     if version == 1:
@@ -118,7 +122,7 @@ def _encode_array(array: Array, arrays: dict[str, Array], version: int) -> dict[
     arrays[name] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return {"bytes": [array.dtype.str, array.shape, name]}
 
-# %% ../../nbs/01_core/04_storage.ipynb #3aff4033
+# %% ../../nbs/01_core/04_storage.ipynb #164d40f1
 def _encode(value: Any, arrays: dict[str, Array], version: int = FORMAT) -> Any:
     "`value` as something that JSON can hold. Its arrays are added to `arrays`."
 
@@ -128,13 +132,10 @@ def _encode(value: Any, arrays: dict[str, Array], version: int = FORMAT) -> Any:
     if isinstance(value, Saveable):
         return {"saved": [value._saved_as(), encode(value._content())]}
     if isinstance(value, Split):
+        unset = [name for name in _ONLY_IF_SET if getattr(value, name) is None]
         return {
             "split": encode(
-                {
-                    field.name: getattr(value, field.name)
-                    for field in fields(Split)
-                    if version > 1 or field.name != "label_name"
-                }
+                {field.name: getattr(value, field.name) for field in fields(Split) if field.name not in unset}
             )
         }
     if isinstance(value, pd.DataFrame):
@@ -149,7 +150,7 @@ def _encode(value: Any, arrays: dict[str, Array], version: int = FORMAT) -> Any:
         return {"tuple": [encode(item) for item in value]}
     return value.item() if isinstance(value, np.generic) else value
 
-# %% ../../nbs/01_core/04_storage.ipynb #7d345453
+# %% ../../nbs/01_core/04_storage.ipynb #723c2b2f
 def _decode(value: Any, arrays: Mapping[str, Array]) -> Any:
     match value:
         case {"array": name}:
@@ -158,6 +159,8 @@ def _decode(value: Any, arrays: Mapping[str, Array]) -> Any:
             return arrays[name].view(dtype).reshape(shape)
         case {"listed": [dtype, shape, items]}:
             return np.array(items, dtype).reshape(shape)
+        case {"records": dict(columns)}:
+            return records({name: _decode(column, arrays) for name, column in columns.items()})
         case {"saved": [kind, content]}:
             return _KINDS[kind]._restored(_decode(content, arrays))
         case {"split": content}:

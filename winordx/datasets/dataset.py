@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNKNOWN', 'final_labels', 'real_labels', 'stratified_ranks', 'hold_out', 'Dataset', 'from_arrays']
 
-# %% ../../nbs/05_datasets/00_dataset.ipynb #139db5ca
+# %% ../../nbs/05_datasets/00_dataset.ipynb #8b6cbf29
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -15,7 +15,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..core.checks import one_of, positive, whole_number
-from ..core.series import Array, Series, Split, as_split, card, numeric, pad_series, to_numpy
+from winordx.core.series import (
+    Array,
+    Series,
+    Split,
+    as_split,
+    card,
+    in_series_order,
+    numeric,
+    pad_series,
+    records,
+    to_numpy,
+)
 
 # %% ../../nbs/05_datasets/00_dataset.ipynb #b5051a8f
 def final_labels(data: Split) -> Array:
@@ -55,7 +66,7 @@ def hold_out(data: Split, fraction: float, seed: int) -> tuple[Split, Split]:
     is_held_out = np.isin(ranks, evenly_spaced_ranks)
     return data[~is_held_out], data[is_held_out]
 
-# %% ../../nbs/05_datasets/00_dataset.ipynb #487e0b7f
+# %% ../../nbs/05_datasets/00_dataset.ipynb #4d84f1c2
 UNKNOWN = "(unknown)"  # the category of a cell that has none
 
 
@@ -64,7 +75,8 @@ class Dataset:
     """Series to train on and series to test on, as two `Split`s.
 
     Every reader returns one. Make your own with `from_arrays` or `from_frame`, or from two splits if you have divided
-    the series already. Explainers and `wx.models.fit` take a split, or some series of one, as it is.
+    the series already. Explainers and `wx.models.fit` take a split, or some series of one, as it is. Each
+    split carries the `categories` and the `static` inputs with it.
 
     Example:
         >>> small = wx.datasets.Dataset(train[:30], test[:10], name="small")
@@ -78,6 +90,15 @@ class Dataset:
     name: str = "data"  # shown when it is printed
     static: pd.DataFrame | None = None  # by series id: what does not change in time, in its own units; None if nothing
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by input: the text of each of its codes
+
+    def __post_init__(self) -> None:
+        for part in ("train", "test"):
+            split: Split = getattr(self, part)
+            if self.categories:
+                split = replace(split, categories=dict(self.categories))
+            if static := self.extras(split):
+                split = replace(split, static=records(static))
+            object.__setattr__(self, part, split)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -138,7 +159,7 @@ class Dataset:
             table["measured"] = [f"{share:.0%}" for share in shares]
         return card(f"Dataset: {self.name}", facts, table)
 
-# %% ../../nbs/05_datasets/00_dataset.ipynb #27efa4aa
+# %% ../../nbs/05_datasets/00_dataset.ipynb #548f0a68
 def _time_first(name: str, values: Any) -> Any:
     "(series, feature, time), or a list of (feature, time), with time before the features. One feature needs no axis."
     if isinstance(values, Split):
@@ -182,14 +203,20 @@ def _along_time(name: str, values: Any, data: Split) -> Array:
     return padded
 
 
+def _beside(ids: Any, given: Any) -> Any:
+    "`given` without its index, if that is the row number of a table from which `ids` came too."
+    of_one_table = isinstance(ids, pd.Series) and isinstance(given, pd.Series) and given.index.equals(ids.index)
+    return given.to_numpy() if of_one_table else given
+
+
 def from_arrays(
     x: Series,  # (series, time, feature), or a list of series of different lengths
     y: ArrayLike | None = None,  # the labels as numbers or text, (series,) or (series, time); needed only to train
     *,
     layout: str = "btf",  # of `x` and `truth`; "bft" for (series, feature, time), as aeon and sktime have it
-    lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded; by default all are real
+    lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded at either end; None for all
     feature_names: Sequence[str] | None = None,  # by default "feature 0", "feature 1" and so on
-    ids: ArrayLike | None = None,  # (series,): a name for each; by default its row in `x`
+    ids: ArrayLike | None = None,  # (series,): a name for each, which a pandas `y` or `lengths` goes by; else its row
     truth: ArrayLike | None = None,  # like `x`: True at the cells known to matter, for `wx.evaluate`
     test_fraction: float = 0.2,  # the share of the series that is held out, above 0 and below 1
     seed: int = 0,  # decides which they are
@@ -209,9 +236,16 @@ def from_arrays(
     if one_of("layout", layout, ("btf", "bft")) == "bft":
         x = _time_first("x", x)
         truth = None if truth is None else _time_first("truth", truth)
-    data = as_split(x, lengths, feature_names)
+    data = as_split(x, feature_names=feature_names, scan=False)
+    if ids is not None:
+        y, lengths = (_beside(ids, given) for given in (y, lengths))
+        ids = to_numpy(ids)
+        if ids.shape != (len(data),):
+            raise ValueError(f"ids must hold one name for each of the {len(data)} series, got shape {ids.shape}.")
+        data = replace(data, ids=ids.astype(str) if ids.dtype == object else ids)
+    data = as_split(data, lengths)
     if y is not None:
-        labels, classes = _numbered(y)
+        labels, classes = _numbered(in_series_order("y", y, data))
         y = _along_time("y", labels, data)
         if y.shape not in (data.x.shape[:1], data.x.shape[:2]):
             raise ValueError(f"y must have shape {data.x.shape[:1]} or {data.x.shape[:2]}, got {y.shape}.")
@@ -223,10 +257,5 @@ def from_arrays(
         if truth.shape != data.x.shape:
             raise ValueError(f"truth must have the shape of x, {data.x.shape}, got {truth.shape}.")
         data = replace(data, truth=truth.astype(bool))
-    if ids is not None:
-        ids = to_numpy(ids)
-        if ids.shape != (len(data),):
-            raise ValueError(f"ids must hold one name for each of the {len(data)} series, got shape {ids.shape}.")
-        data = replace(data, ids=ids.astype(str) if ids.dtype == object else ids)
     train, test = hold_out(data, positive("test_fraction", test_fraction, 1), whole_number("seed", seed, 0))
     return Dataset(train, test)

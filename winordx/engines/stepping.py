@@ -7,7 +7,7 @@ __all__ = ['Forward', 'Encoder', 'standing_in', 'call_with', 'cannot_stand_in', 
            'of_two_rows_or_more', 'SteppingEngine', 'ConvStepper', 'StreamedConv', 'AttentionStepper',
            'CachedAttention']
 
-# %% ../../nbs/08_engines/02_stepping.ipynb #d382c5f1
+# %% ../../nbs/08_engines/02_stepping.ipynb #b47b669c
 import itertools
 import threading
 from abc import ABC, abstractmethod
@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from ..calling.binding import BoundModel
+from ..calling.predictor import is_out_of_memory
 from ..core.checks import ceil_div
 from ..core.inputs import Batch
 from ..core.series import Array
@@ -35,7 +36,6 @@ from winordx.engines.engine import (
     SplicingEngine,
     beside,
     excerpts,
-    is_out_of_memory,
     layers_of,
     not_convolutional,
     reach,

@@ -6,7 +6,7 @@
 __all__ = ['ON_CPU', 'Draw', 'Capacity', 'device_capacity', 'capacity_of', 'has_effect', 'is_worth_skipping', 'run_remaining',
            'Piece', 'Prepared', 'Swept', 'Sweep']
 
-# %% ../../nbs/08_engines/08_sweep.ipynb #de689252
+# %% ../../nbs/08_engines/08_sweep.ipynb #49452bb2
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,9 +20,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..calling.binding import BoundModel
+from ..calling.predictor import is_out_of_memory
 from ..core.inputs import Batch, Inputs
 from ..core.series import Array, to_numpy
-from .engine import Engine, Rollouts, beside, is_out_of_memory
+from .engine import Engine, Rollouts, beside
 from .removal import ahead, replacements
 from .routes import Search, Verified
 from ..models.generators import Generator
@@ -191,7 +192,7 @@ def _changes_a_mask(batch: Batch) -> Tensor | None:
     masks = [batch.extras[name] != removed for name, removed in batch.per_step.items() if removed is not None]
     return torch.stack([mask.reshape(batch.x.shape) for mask in masks]).any(0) if masks else None
 
-# %% ../../nbs/08_engines/08_sweep.ipynb #7ec293e6
+# %% ../../nbs/08_engines/08_sweep.ipynb #7faab569
 Draw = Callable[[Tensor, Tensor, Tensor], Tensor]  # (series, step, groups) -> (pairs, groups or 1, samples, feature)
 _ROWS_PER_CALL = 32
 
@@ -221,7 +222,8 @@ class Prepared:
         self.share_of_preparing = (len(stops) + _ROWS_PER_CALL) / (len(stops) + rollout_rows + 2 * _ROWS_PER_CALL)
         cost = self.share_of_preparing * sweep.costs(verified.engine, stops).sum()
         batch = verified.model.batch(inputs)
-        self.x = batch.x
+        self.given = batch.x
+        self.x = batch.observed  # what stand-ins are drawn from
         # (series, time, outputs): the raw outputs for the real series
         self.base = verified.prepare(batch, inputs.data.lengths, lambda share: progress.add(share * cost))
         self.members = beside(batch.x, sweep.members)
@@ -274,8 +276,9 @@ class Prepared:
         lags = drawn.shape[3]
         series, start, end = beside(drawn, np.stack([pairs.series, pairs.start, pairs.start + pairs.steps - 1]))
 
-        real = ahead(self.x, series, start, lags)[:, None, None]
-        is_present = ~real.isnan()
+        real = ahead(self.given, series, start, lags)[:, None, None]
+        observed = real if self.x is self.given else ahead(self.x, series, start, lags)[:, None, None]
+        is_present = ~observed.isnan()
         drawn = drawn.where(is_present, real)
         inputs = torch.where(members[:, None, None], drawn, real)
         rollouts = Rollouts(pairs.series, pairs.start, pairs.steps, inputs.flatten(1, 2))
@@ -303,7 +306,7 @@ class Prepared:
         self.progress.add((1 - self.share_of_preparing) * cost)
         return outputs
 
-# %% ../../nbs/08_engines/08_sweep.ipynb #e04605ac
+# %% ../../nbs/08_engines/08_sweep.ipynb #2a335fec
 @dataclass(frozen=True)
 class Swept:
     "What a sweep finds out on the way."
@@ -382,6 +385,7 @@ class Sweep:
                 progress.move_to(progress.total - costs[waiting].sum())
 
         route = search.run(every_batch)
-        predictions[~data.real] = np.nan
+        has_begun = np.logical_or.accumulate(data.real, axis=1)
+        predictions[~has_begun | (np.arange(data.x.shape[1]) >= data.lengths[:, None])] = np.nan
         predictions[:, : model.first_step] = np.nan
         return Swept(predictions, route.family, search.report(route))

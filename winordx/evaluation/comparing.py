@@ -6,7 +6,7 @@
 __all__ = ['masked_inputs', 'Question', 'counted_steps', 'labels_for_auc', 'auc', 'Judge', 'Claim', 'checked_step', 'common_step',
            'up_to', 'common_target', 'evaluate', 'method_colours', 'plot']
 
-# %% ../../nbs/16_evaluation/01_comparing.ipynb #4e61d166
+# %% ../../nbs/16_evaluation/01_comparing.ipynb #8e8ed400
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
@@ -21,10 +21,11 @@ from numpy.typing import ArrayLike
 
 from ..baselines.base import Random
 from ..calling.binding import BoundModel, bind, inputs_for
+from ..calling.codes import find_codes
 from ..calling.outputs import Target, check_target
 from ..calling.predictor import Predictor, as_predictor
 from ..core.checks import Progress, ceil_div, one_of, positive, progress_bar, whole_number
-from ..core.features import learn_categories
+from ..core.features import categories_in, learn_categories
 from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split
 from ..datasets.dataset import Dataset
@@ -258,20 +259,19 @@ def common_target(claims: Mapping[str, Claim], model: BoundModel) -> int | None:
         )
     return next(iter(names), None)
 
-# %% ../../nbs/16_evaluation/01_comparing.ipynb #00b9cc67
+# %% ../../nbs/16_evaluation/01_comparing.ipynb #2a5afcfe
 def _explained(
     name: str, explainer: Any, test: Split, train: Split | None, codes: list[int], at: int | None, **options: Any
 ) -> Any:
     "What `explainer` finds in `test`. `codes` are the categorical features, and `options` go to `attribute`."
-    if train is not None and not getattr(explainer, "is_fitted", True):
+    if not getattr(explainer, "is_fitted", True) and (train is not None or codes):
         fit_options = {"categorical": codes} if codes else {}
-        explainer = copy(explainer).fit(train, **fit_options)
+        explainer = copy(explainer).fit(test if train is None else train, **fit_options)
     can_be_told = isinstance(explainer, Explainer) and not isinstance(explainer, Random)
     if can_be_told and not set(codes) <= set(explainer.categories_.codes):
-        warnings.warn(
-            f"explainers[{name!r}] was not told of all the categorical features, and reads their codes as "
-            "quantities. Fit it with categorical=.",
-            stacklevel=2,
+        raise ValueError(
+            f"explainers[{name!r}] was not told of all the categorical features, and would read their codes as "
+            f"quantities. Fit it with categorical={codes}."
         )
     if at is not None and "at" in signature(explainer.attribute).parameters:
         options["at"] = at
@@ -288,11 +288,9 @@ def _with_random(explainers: Mapping[str, Any], predictor: Predictor, seed: int)
         raise ValueError("The name 'Random' is kept for the random ranking. Give that explainer another.")
     return {**explainers, "Random": random}
 
-# %% ../../nbs/16_evaluation/01_comparing.ipynb #9b249417
-def _declared_categorical(data: Dataset | Series, explainers: Mapping[str, Any]) -> list[int | str]:
+# %% ../../nbs/16_evaluation/01_comparing.ipynb #80f73926
+def _declared_categorical(explainers: Mapping[str, Any]) -> list[int | str]:
     declared: list[int | str] = []
-    if isinstance(data, Dataset):
-        declared += [name for name in data.categories if name in data.train.feature_names]
     for source in explainers.values():
         if isinstance(source, Explainer):
             declared += source.categories_.codes
@@ -360,7 +358,7 @@ def _rows(judge: Judge, claim: Claim, tests: Sequence[_Test], seed: int) -> Iter
         for metric, value in metrics.items():
             yield *test.labels, metric, value
 
-# %% ../../nbs/16_evaluation/01_comparing.ipynb #cea3affe
+# %% ../../nbs/16_evaluation/01_comparing.ipynb #9f2c7662
 def evaluate(
     model: Any,  # a model, or a `Predictor`
     data: Dataset | Series,  # the series to explain; of a data set, its test part
@@ -372,10 +370,10 @@ def evaluate(
     cumulative: bool = True,  # also the cumulative difference, which takes `k` passes of the model for each explainer
     at: int | None = None,  # the step whose prediction is judged; by default the one that was explained
     target: Target | None = None,  # the output that is judged; by default the one that was explained
-    lengths: ArrayLike | None = None,  # the real steps of each series, if they are padded at the end
+    lengths: ArrayLike | None = None,  # the real steps of each series, if they are padded at either end
     extras: Mapping[str, Any] | None = None,  # further inputs for each of the series that are explained
     background: Series | None = None,  # training series, for "mean" and to fit explainers; by default a data set's
-    categorical: Sequence[int | str] | None = None,  # the features that hold codes; by default as `data` or `fit` says
+    categorical: Sequence[int | str] | None = None,  # features with codes, beside those that data or model shows
     seed: int = 0,  # for the random ranking, and for ties between equal scores
     progress: Progress = "auto",  # whether to show a bar; by default only if the work takes a while
 ) -> pd.DataFrame:
@@ -395,13 +393,15 @@ def evaluate(
     """
     predictor = as_predictor(model)
     sources = _with_random(explainers, predictor, seed)
-    categorical = _declared_categorical(data, sources) if categorical is None else categorical
+    categorical = _declared_categorical(sources) if categorical is None else categorical
     if isinstance(data, Dataset):
         background = data.train if background is None else background
         data = data.test
     inputs = inputs_for(predictor, data, lengths, extras)
     train = background_for(inputs.data, background)
-    categories = learn_categories(Inputs(train, inputs.extras), categorical)  # it may name extras too
+    found = find_codes(predictor, inputs, declared=())
+    known_codes = [*categories_in(inputs.data).codes, *(found.codes if found else ())]
+    categories = learn_categories(Inputs(train, inputs.extras), categorical, known_codes)  # it may name extras too
 
     strategies = [strategies] if isinstance(strategies, str) else strategies
     known = STRATEGIES + SMALL_EDITS
@@ -411,7 +411,7 @@ def evaluate(
     target = check_target(target)
 
     fit_on = None if background is None else train
-    options = {"progress": progress and "auto"} | ({"extras": inputs.marked_extras()} if extras else {})
+    options = {"progress": progress and "auto"} | ({"extras": inputs.marked_extras()} if inputs.extras else {})
     claims = {}
     for name, source in sources.items():
         try:

@@ -7,9 +7,9 @@ __all__ = ['NEVER', 'STRATEGIES', 'SMALL_EDITS', 'cell_scores', 'ranks', 'shares
            'until_next_measurement', 'Removal', 'Masked', 'Masker', 'masked_by', 'background_for', 'removal_for',
            'mask']
 
-# %% ../../nbs/16_evaluation/00_masking.ipynb #b800240e
+# %% ../../nbs/16_evaluation/00_masking.ipynb #fc53a52f
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ def _require_same_series(result: Result, data: Split) -> None:
             "This explanation is of other series than x. To use it all the same, pass its scores as an array."
         )
 
-# %% ../../nbs/16_evaluation/00_masking.ipynb #e1a05758
+# %% ../../nbs/16_evaluation/00_masking.ipynb #87c3c8e0
 def _rankable(scores: Any, data: Split, columns: int) -> Array:
     values = numeric("scores", scores)
     if values.shape != (*data.x.shape[:2], columns):
@@ -69,7 +69,7 @@ def cell_scores(scores: Result | ArrayLike, data: Split) -> Array:
         cells = np.nan_to_num(np.abs(scores.by_cell()), nan=-np.inf)
     else:
         cells = _rankable(scores, data, data.x.shape[2])
-    cells[:, 0] = -np.inf
+    cells[np.arange(len(data)), data.real.argmax(1)] = -np.inf
     cells[~data.real] = -np.inf
     cells[np.isnan(data.x)] = -np.inf
     return cells
@@ -218,7 +218,7 @@ def masked_by(data: Split, ranked: Array, removal: Removal, quota: int | Array) 
         masker.advance(series)
     return masker.masked
 
-# %% ../../nbs/16_evaluation/00_masking.ipynb #59896535
+# %% ../../nbs/16_evaluation/00_masking.ipynb #f379f527
 def background_for(data: Split, background: Series | None) -> Split:
     "The checked training series, which must have the features of `data`; or else `data` itself."
     if background is None:
@@ -270,8 +270,9 @@ def mask(
         raise ValueError(f"background= is for strategy='mean'. {strategy!r} takes its values from the series itself.")
     seed = whole_number("seed", seed, 0)
     if lengths is None and isinstance(scores, Result) and len(scores) == len(x):
-        lengths = scores.lengths
-    data = as_split(x, lengths)
+        data = replace(as_split(x, scores.lengths, scan=False), padding=scores.data.padding)
+    else:
+        data = as_split(x, lengths)
     train = background_for(data, background)
     removal = removal_for(strategy, train, learn_categories(Inputs(train), categorical))
 

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['require_room_for_one', 'run_work', 'ExtraForm', 'extra_forms', 'Explainer']
 
-# %% ../../nbs/04_explainer/02_base.ipynb #2beeecf0
+# %% ../../nbs/04_explainer/02_base.ipynb #e60f7e5a
 import shutil
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,15 +17,17 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
 
 import joblib
+import numpy as np
 from numpy.typing import ArrayLike
 
-from ..calling.binding import BoundModel, check_missing, inputs_for, warn_of_undeclared_codes
-from ..calling.borrowing import plain_torch
-from ..calling.predictor import Predictor, as_predictor, model_device
+from ..calling.binding import BoundModel, check_missing, check_unmarked, inputs_for, static_extras
+from ..calling.borrowing import modules_behind, plain_torch
+from ..calling.codes import features_looked_up, find_codes
+from ..calling.predictor import Predictor, as_predictor, has_embedding, model_device
 from ..core.checks import FEATURES, STEPS, Progress, ceil_div, progress_bar, require_memory, whole_number
-from ..core.features import Categories, learn_categories
-from ..core.inputs import Inputs
-from ..core.series import Series, as_fitted, check_values
+from ..core.features import Categories, categories_in, learn_categories
+from ..core.inputs import Inputs, padding_steps
+from ..core.series import Array, Series, Split, as_fitted, check_values
 from ..core.storage import FilePath
 from .shards import Plan, ShardFolder, Shards, Work, load, sole_writer
 from ..results.result import R, join, with_meta
@@ -167,11 +169,12 @@ def _check_extras_as_fitted(inputs: Inputs, fitted: Mapping[str, ExtraForm]) -> 
         if given[name] != form:
             raise ValueError(f"extras[{name!r}] is {given[name]}, but fit saw {form}.")
 
-# %% ../../nbs/04_explainer/02_base.ipynb #65139211
+# %% ../../nbs/04_explainer/02_base.ipynb #11cb61e1
 class Explainer(ABC, Generic[R]):
     "A method that explains a model's predictions. `R` is the kind of its results."
 
     revision: ClassVar[int] = 1  # rises when the method's numbers or fields change; results record it in `meta`
+    scores_extras: ClassVar[bool] = False  # whether it also replaces the extras that `fit` saw
 
     def __init__(self, model: Any, **settings: Any) -> None:
         self.predictor: Predictor = as_predictor(model)
@@ -179,6 +182,9 @@ class Explainer(ABC, Generic[R]):
         self.feature_names_: tuple[str, ...] | None = None
         self.categories_ = Categories()
         self.extras_: dict[str, ExtraForm] = {}
+        self.padding_: dict[str, Array] = {}  # by input: the step with which the training series were padded
+        self._quantities: list[str] | None = None  # the whole-numbered extras that are; None until the model was asked
+        self._from_the_data: list[str] = []  # the extras that `fit` took from the static inputs of its series
 
     def __repr__(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self.settings.items() if value is not None]
@@ -202,24 +208,50 @@ class Explainer(ABC, Generic[R]):
         self,
         x: Series,  # the training series: (series, time, feature), a list of (time, feature), or a `Split`
         *,
-        lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded at the end; None for all
+        lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded at either end; None for all
         extras: Mapping[str, Any] | None = None,  # the training values of the model's further inputs, by keyword
-        categorical: Iterable[Any] | None = None,  # the features, by name or index, that hold codes
+        categorical: Iterable[Any] | None = None,  # features with codes, beside those that fit finds
     ) -> Self:
         "Learn from training series what the method needs, and the names of the features. Returns the explainer."
-        inputs = inputs_for(self.predictor, x, lengths, extras)
+        inputs = inputs_for(self.predictor, x, lengths, extras, static=self.scores_extras)
         fitted = copy(self)
-        fitted.categories_ = learn_categories(inputs, categorical)
-        fitted.extras_ = extra_forms(inputs)
-        check_missing(self.predictor, inputs)
-        with plain_torch(model_device(self.predictor)):
-            fitted._learn(inputs)
         fitted.feature_names_ = inputs.data.feature_names
+        fitted.extras_ = extra_forms(inputs)
+        fitted.padding_ = padding_steps(inputs, self.predictor.pad)
+        fitted._from_the_data = [name for name in inputs.extras if name not in (extras or {})]
+        categorical = list(categorical) if isinstance(categorical, Iterator) else categorical
+        declared = learn_categories(inputs, categorical)
+        check_missing(self.predictor, inputs)
+
+        scored = [name for name in inputs.extras if self.scores_extras and inputs.per_step.get(name) is None]
+        settled = {*declared.codes, *fitted._never_invented(inputs.data)}
+        with_static = replace(inputs, extras={**static_extras(self.predictor, x), **inputs.extras})
+        found = find_codes(
+            self.predictor, with_static, settled, [name for name in scored if name not in declared.extras]
+        )
+        fitted.categories_ = learn_categories(inputs, categorical, found.codes) if found and found.codes else declared
+        fitted._quantities = None if found is None else found.quantities
+        with plain_torch(model_device(self.predictor)):
+            fitted._learn(fitted._with_floats(inputs))
         vars(self).update(vars(fitted))
         return self
 
     def _learn(self, inputs: Inputs) -> None:
         "Keep what the method needs of the training series."
+
+    def _never_invented(self, data: Split) -> Collection[int]:
+        "The features that the model is only ever given real values of, so that codes among them need no care."
+        return ()
+
+    def _keeps_steps(self, model: BoundModel, inputs: Inputs) -> bool:
+        "Whether the model is only ever given whole series, with every step in its place."
+        return model.first_step == inputs.data.x.shape[1] - 1
+
+    def _with_floats(self, inputs: Inputs) -> Inputs:
+        integers = [name for name in self._quantities or () if inputs.extras[name].dtype.kind != "f"]
+        return replace(
+            inputs, extras={**inputs.extras, **{name: inputs.extras[name].astype(float) for name in integers}}
+        )
 
     @abstractmethod
     def _explain(self, model: BoundModel, inputs: Inputs, progress: Progress, *args: Any, **options: Any) -> R:
@@ -233,10 +265,16 @@ class Explainer(ABC, Generic[R]):
         feature_names: Sequence[str] | None = None,
     ) -> Inputs:
         "The arguments of `attribute`, checked against what `fit` saw."
-        inputs = inputs_for(self.predictor, x, lengths, extras, feature_names, scan=False)
+        inputs = inputs_for(self.predictor, x, lengths, extras, feature_names, scan=False, fitted=self.padding_)
         require_room_for_one(inputs)
         _check_extras_as_fitted(inputs, self.extras_)
-        return replace(inputs, data=as_fitted(inputs.data, self.feature_names_))
+        for name in self._from_the_data:
+            if not np.array_equal(inputs.extras[name], static_extras(self.predictor, x).get(name, [])):
+                raise ValueError(
+                    f"fit took {name!r} from the static inputs of its data, but here it comes from extras=, and may "
+                    "be in other units. Pass extras= to fit too."
+                )
+        return self._with_floats(replace(inputs, data=as_fitted(inputs.data, self.feature_names_)))
 
     def _run(
         self, inputs: Inputs, plan: Plan, n_jobs: int | None, out: FilePath | None, progress: Progress, **options: Any
@@ -245,12 +283,29 @@ class Explainer(ABC, Generic[R]):
         codes = self.categories_.codes
         if codes:
             plan = replace(plan, learned=[plan.learned, list(codes.items())])
-        work = Work(partial(self._explain_and_name, **options), self.predictor, inputs, plan, self.revision)
-        return run_work(work, n_jobs, out, progress, partial(self._check, inputs=inputs, **options))
+        explainer = copy(self)
+        if not self.is_fitted:
+            explainer.categories_ = categories_in(inputs.data)
+        work = Work(partial(explainer._explain_and_name, **options), self.predictor, inputs, plan, self.revision)
+        return run_work(work, n_jobs, out, progress, partial(explainer._check, inputs=inputs, **options))
 
     def _check(self, model: BoundModel, inputs: Inputs, **options: Any) -> None:
         "Find the faults that show only once the model is known. It sees all series, before any is explained."
-        warn_of_undeclared_codes(model, inputs, self.categories_.codes)
+        data = inputs.data
+        steps = data.x.shape[1]
+        if not self._keeps_steps(model, inputs) or data.lengths.min() < steps or (model.context or steps) < steps:
+            check_unmarked(model, inputs)
+
+        settled = {*self.categories_.codes, *self._never_invented(data)}
+        codes = [feature for feature in categories_in(data).codes if feature not in settled]
+        embeds = not model.spec.form.tokens and any(map(has_embedding, modules_behind(model.module)))
+        if embeds and self._quantities is None:
+            codes += features_looked_up(model, inputs, {*settled, *codes})
+        if names := [data.feature_names[feature] for feature in codes]:
+            raise ValueError(
+                f"{', '.join(map(repr, names))} holds codes, so a mean or a forecast in its place would be read as "
+                f"some other category. Call .fit(train_x, categorical={codes}) first."
+            )
 
     def _explain_and_name(self, model: BoundModel, inputs: Inputs, progress: Progress, **options: Any) -> R:
         "`_explain`, with what is known of the categories added to `meta`."

@@ -44,7 +44,7 @@ class Plan:
     keeps_predictions: bool = True  # whether the result holds every output at every step
     callbacks: object = None  # the user's own objects that the method calls beside the model, such as a generator
 
-# %% ../../nbs/04_explainer/01_shards.ipynb #0764a3b5
+# %% ../../nbs/04_explainer/01_shards.ipynb #ed08d41c
 @dataclass(frozen=True)
 class Work(Generic[R]):
     "A method, and the series to use it on. `work[rows]` is a shard."
@@ -69,7 +69,8 @@ class Work(Generic[R]):
 
     def result(self, model: BoundModel, progress: Progress) -> R:
         "The method's result for a model that is bound already. It records the revision."
-        return with_meta(self.explain(model, self.inputs, progress), {"revision": self.revision})
+        result = model.within_memory(lambda: self.explain(model, self.inputs, progress))
+        return with_meta(result, {"revision": self.revision})
 
     @property
     def bytes_each(self) -> int:
@@ -193,7 +194,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
     finally:
         lock.release()
 
-# %% ../../nbs/04_explainer/01_shards.ipynb #c8b0a2e3
+# %% ../../nbs/04_explainer/01_shards.ipynb #e5402dd1
 _INCIDENTAL = {
     "version",
     "revision",
@@ -212,7 +213,8 @@ def _data_digest(work: Work[Any]) -> str:
     rows = max(1, 2**22 // work.bytes_each)
     for first in range(0, len(work.inputs), rows):
         part = work.inputs[first : first + rows]
-        fingerprint.update(digest([part.data, part.extras, part.per_series]).encode())
+        data = replace(part.data, categories=None, static=None)  # they count through the settings and the extras
+        fingerprint.update(digest([data, part.extras, part.per_series]).encode())
     return fingerprint.hexdigest()
 
 

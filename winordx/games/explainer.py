@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['PROBE_ROWS', 'GameExplainer']
 
-# %% ../../nbs/10_games/06_explainer.ipynb #098c1fca
-from collections.abc import Iterable, Mapping
+# %% ../../nbs/10_games/06_explainer.ipynb #4c85b115
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.features import training_reference
+from ..calling.binding import BoundModel
+from ..core.features import categories_in, training_reference
 from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split
 from ..explainer.base import Explainer
-from .references import baseline_series, check_baseline, check_readable, with_feature_axis
+from .references import baseline_series, check_baseline, check_readable, takes_tokens, with_feature_axis
 from ..results.result import R
 
-# %% ../../nbs/10_games/06_explainer.ipynb #8edf1e5b
+# %% ../../nbs/10_games/06_explainer.ipynb #06a8d492
 PROBE_ROWS = 20  # the most that probing a model and choosing the target can take
 
 
@@ -35,15 +36,33 @@ class GameExplainer(Explainer[R]):
         self,
         x: Series,  # the training series, (series, time, feature); tokens may be (series, time)
         *,
-        lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded at the end; None for all
+        lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded at either end; None for all
         extras: Mapping[str, Any] | None = None,  # the training values of the model's further inputs, by keyword
-        categorical: Iterable[Any] | None = None,  # the features or extras, by name or index, that hold codes
+        categorical: Iterable[Any] | None = None,  # features or extras with codes, beside those that fit finds
     ) -> Self:
         "Learn from training series what stands in for a removed value. Returns the explainer."
         return super().fit(with_feature_axis(x)[0], lengths=lengths, extras=extras, categorical=categorical)
 
     def _learn(self, inputs: Inputs) -> None:
         self.reference_ = training_reference(inputs.data, self.categories_)
+
+    def _never_invented(self, data: Split) -> Collection[int]:
+        features = data.x.shape[2]
+        if takes_tokens(self.predictor, self.baseline, data, flat=False) or (
+            self.baseline is None and not self.is_fitted
+        ):
+            return range(features)
+        given = self.baseline.x if isinstance(self.baseline, Split) else self.baseline
+        if given is None or given.shape[-1:] not in [(), (features,)]:
+            return ()
+        is_whole = np.broadcast_to(given % 1 == 0, (*given.shape[:-1], features)).reshape(-1, features).all(0)
+        return np.flatnonzero(is_whole).tolist()
+
+    def _keeps_steps(self, model: BoundModel, inputs: Inputs) -> bool:
+        at = inputs.per_series.get("at")  # of a method that moves nobody
+        if at is None or "since" in inputs.per_series:
+            return False
+        return model.per_step or bool((at == inputs.data.lengths - 1).all())
 
     def _stand_ins(self, data: Split, tokens: bool, flat: bool) -> Array:
         "(references, time, feature): the given baseline for `data`, or else the mean. Whole numbers for tokens."
@@ -56,5 +75,6 @@ class GameExplainer(Explainer[R]):
         if chosen is None:
             raise ValueError("Removed cells need a reference to stand in. Call .fit(train_x) first, or pass baseline=.")
         series = baseline_series(chosen, data, flat)
-        check_readable("baseline", series, tokens, self.categories_, data.feature_names)
+        categories = self.categories_ if self.is_fitted else categories_in(data)
+        check_readable("baseline", series, tokens, categories, data.feature_names)
         return series.astype(np.int64 if tokens else np.float64)

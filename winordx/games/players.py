@@ -32,7 +32,7 @@ def arrays_of(series: Inputs) -> dict[str, Array]:
         arrays[name] = values[0, :length] if name in series.per_step else np.asarray(values[0])
     return arrays
 
-# %% ../../nbs/10_games/02_players.ipynb #9395bfd7
+# %% ../../nbs/10_games/02_players.ipynb #c92c6db6
 NOBODY = -1  # owns the numbers that are never removed
 
 
@@ -43,7 +43,9 @@ class Players:
     owners: Mapping[str, Array]  # by input, in its shape. For `X`, one column may stand for all features
     lines: Array  # (players,): neighbours in one line, such as the steps of a feature, tend to matter alike
     names: Sequence[str] = ()  # of the first players, where they have names of their own
-    step_units: Array | None = None  # (time,): the unit of each step, rising from 0. None if nothing can move
+    step_units: Array | None = (
+        None  # (time,): the unit of each step, rising from 0; -1 in padding. None if none can move
+    )
     parts: Array | None = field(default=None, repr=False)  # (references, part, time, feature): the first players
 
     def __len__(self) -> int:
@@ -69,13 +71,16 @@ class Players:
 
     def steps_at(self, places: Array) -> Array:
         "(rows, time): the step of the original that stands at each step, when the units have these `places`."
-        unit_lengths = np.bincount(np.asarray(self.step_units))
+        moves = np.asarray(self.step_units) != NOBODY
+        unit_lengths = np.bincount(np.asarray(self.step_units)[moves])
         unit_at = places.argsort(1)
         lengths = unit_lengths[unit_at]
         old_start = (np.cumsum(unit_lengths) - unit_lengths)[unit_at]
         new_start = np.cumsum(lengths, 1) - lengths
         travelled = np.repeat((old_start - new_start).ravel(), lengths.ravel()).reshape(len(places), -1)
-        return np.arange(unit_lengths.sum()) + travelled
+        steps = np.tile(np.arange(len(moves)), (len(places), 1))
+        steps[:, moves] += travelled
+        return steps
 
     def only(self, chosen: Array) -> "Players":
         "The game of the `chosen` players, by their rising numbers. All others stay present."

@@ -20,7 +20,7 @@ from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split, numeric
 from .players import X, arrays_of
 
-# %% ../../nbs/10_games/03_references.ipynb #06801335
+# %% ../../nbs/10_games/03_references.ipynb #6f064ac4
 @dataclass(frozen=True, eq=False)
 class Reference:
     "What replaces the inputs of one series. Those that it lacks stay as they are."
@@ -43,11 +43,14 @@ def reference_of(
     masks = {name: removed for name, removed in series.per_step.items() if marks_masks and removed is not None}
     x = stand_ins[X][:, : len(real[X])]
     arrays = {**masks, **stand_ins, X: x}
-    return Reference(
-        kind, {name: np.broadcast_to(array, (len(x), *real[name].shape)) for name, array in arrays.items()}
-    )
+    arrays = {name: np.broadcast_to(array, (len(x), *real[name].shape)) for name, array in arrays.items()}
+    if series.data.padding is not None:
+        is_real = series.data.real[0, : len(real[X])]
+        for name in arrays.keys() & {X, *series.per_step}:
+            arrays[name] = np.where(is_real.reshape(-1, *[1] * (real[name].ndim - 1)), arrays[name], real[name])
+    return Reference(kind, arrays)
 
-# %% ../../nbs/10_games/03_references.ipynb #f5d4b1d5
+# %% ../../nbs/10_games/03_references.ipynb #2c73153c
 def _commonest(values: Array) -> Array:
     codes, counts = np.unique(values, return_counts=True)
     return codes[counts.argmax()]
@@ -60,20 +63,23 @@ def extra_means(training: Inputs, categorical: Collection[str] = ()) -> dict[str
         if training.per_step.get(name) is not None:
             continue
         cases = array[training.data.real] if name in training.per_step else array
+        known = ~np.isnan(cases)
+        means[name] = np.asarray(cases.sum(0, np.float64, where=known) / np.maximum(known.sum(0), 1))
         if array.dtype.kind != "f" or name in categorical:
-            means[name] = np.asarray(np.apply_along_axis(_commonest, 0, cases))
-        else:
-            known = ~np.isnan(cases)
-            means[name] = np.asarray(cases.sum(0, np.float64, where=known) / np.maximum(known.sum(0), 1))
+            is_whole = (np.nan_to_num(cases.astype(float)) % 1 == 0).all(0)
+            holds_codes = is_whole if is_whole.any() else True
+            means[name] = np.where(holds_codes, np.apply_along_axis(_commonest, 0, cases), means[name]).astype(
+                array.dtype
+            )
     return means
 
-# %% ../../nbs/10_games/03_references.ipynb #cd8865ad
+# %% ../../nbs/10_games/03_references.ipynb #6cc1572a
 MOST_SAMPLES = 64
 
 
 def draw_samples(training: Inputs, seed: int) -> Inputs:
     "A copy of up to 64 training series, in a random order."
-    return training[np.random.default_rng(seed).permutation(len(training))[:MOST_SAMPLES]]
+    return training[np.random.default_rng(seed).permutation(len(training))[:MOST_SAMPLES]].padded_at_the_end()
 
 
 def sample_arrays(samples: Inputs, length: int, means: Mapping[str, Any]) -> dict[str, Array]:

@@ -8,7 +8,7 @@ __all__ = ['Generator', 'FittedGenerator', 'is_builtin', 'is_fitted', 'categorie
            'forecast_loss', 'LearnedGenerator', 'constant_features', 'tends_to_stay', 'GRUGenerator',
            'forgets_the_past', 'forecast_after', 'KeptToCodes']
 
-# %% ../../nbs/07_models/01_generators.ipynb #078c19a5
+# %% ../../nbs/07_models/01_generators.ipynb #44098db3
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,7 @@ from ..calling.predictor import check_device
 from ..core.checks import Progress, positive, whole_number
 from ..core.features import Categories, last_observed, learn_categories, moments
 from ..core.inputs import Inputs
-from ..core.series import Array, Series, Split, as_split, to_numpy, to_tensor
+from ..core.series import Array, Series, Split, as_split, padded_at_the_end, to_numpy, to_tensor
 from ..core.storage import Saveable
 from ..datasets.dataset import hold_out
 from .classifiers import batch_size_for, seeded, train_loop
@@ -44,7 +44,7 @@ class Generator(Protocol):
         "Stand-ins for steps `a` to `a + steps - 1`, in the shape of `noise`; without noise, the mean as one sample."
         ...
 
-# %% ../../nbs/07_models/01_generators.ipynb #eb3a71bb
+# %% ../../nbs/07_models/01_generators.ipynb #b4066394
 class FittedGenerator(Saveable):
     "What the generators of this package have in common."
 
@@ -59,7 +59,7 @@ class FittedGenerator(Saveable):
         categorical: Iterable[Any] | None = None,  # the features that hold codes, by name or index; by default none
     ) -> Self:
         "Learn from the training series, in place of anything learned before, and return this generator."
-        data = as_split(x, lengths)
+        data = padded_at_the_end(as_split(x, lengths))
         categories = learn_categories(Inputs(data), categorical)
         self._learn(data, categories)
         self._categories = categories

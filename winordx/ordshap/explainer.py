@@ -35,20 +35,22 @@ from .solving import Price, Solver, default_budget
 from ..results.plots import moment
 from ..text.texts import Texts, prepare_texts
 
-# %% ../../nbs/13_ordshap/05_explainer.ipynb #5c276e82
+# %% ../../nbs/13_ordshap/05_explainer.ipynb #5a4ff821
 def moving_players(
-    blocks: Array,  # (time,): the block of each step, rising from 0
+    blocks: Array,  # (time,): the block of each step, rising from 0; -1 in padding
     columns: Array | None = None,  # (feature,): which of a block's players owns each, or -1; by default there is one
     times: Array | None = None,  # (time,): ranks; by default each block moves on its own
 ) -> Players:
     "The players of one series."
     columns = np.zeros(1, np.int64) if columns is None else columns
     width = columns.max() + 1
-    owners = np.where(columns == NOBODY, NOBODY, blocks[:, None] * width + columns)
-    lines = np.arange((blocks[-1] + 1) * width) % width
-    return Players({X: owners}, lines, step_units=blocks if times is None else times)
+    owners = np.where((columns == NOBODY) | (blocks[:, None] == NOBODY), NOBODY, blocks[:, None] * width + columns)
+    lines = np.arange((blocks.max() + 1) * width) % width
+    return Players(
+        {X: owners}, lines, step_units=blocks if times is None else np.where(blocks == NOBODY, NOBODY, times)
+    )
 
-# %% ../../nbs/13_ordshap/05_explainer.ipynb #f96aa48a
+# %% ../../nbs/13_ordshap/05_explainer.ipynb #57fe4402
 def _rows_of_times(times: Any, series: int) -> list[Array]:
     if isinstance(times, list | tuple) and len(times) and np.ndim(times[0]):
         return [to_numpy(row) for row in times]
@@ -69,13 +71,14 @@ def check_times(times: Any, data: Split) -> Array:
             )
         if row.dtype.kind in "US":
             raise TypeError("times holds text, whose order may not be that of time. Pass numbers or dates.")
-        real = row[:length]
+        steps = np.flatnonzero(data[series].real)
+        real = row[steps]
         if not (real[1:] >= real[:-1]).all() or not (real == real).all():
             raise ValueError(f"times must never fall or be missing, but do in series {series}. Sort its steps by time.")
-        ranks[series, :length] = np.unique(real, return_inverse=True)[1]
+        ranks[series, steps] = np.unique(real, return_inverse=True)[1]
     return ranks
 
-# %% ../../nbs/13_ordshap/05_explainer.ipynb #42eddcb7
+# %% ../../nbs/13_ordshap/05_explainer.ipynb #7b89b0dd
 @dataclass(frozen=True)
 class _IntoBlocks:
     "How series are cut."
@@ -92,11 +95,15 @@ class _IntoBlocks:
             columns = group_columns(self.groups, names)
         length = inputs.data.lengths[series]
         times = inputs.per_series["times"][series, :length] if inputs.per_series else None
-        return moving_players(np.arange(length) // self.block, columns, times)
+        real = inputs.data[series].real[0, :length]
+        return moving_players(np.where(real, (real.cumsum() - 1) // self.block, NOBODY), columns, times)
 
     def labels(self, data: Split, series: int) -> list[str]:
-        steps = range(data.lengths[series])
-        labels = [self._label(data, series, steps[start : start + self.block]) for start in steps[:: self.block]]
+        real = np.flatnonzero(data[series].real)
+        steps = range(real[0], real[-1] + 1)
+        labels = [
+            self._label(data, series, steps[start : start + self.block]) for start in range(0, len(steps), self.block)
+        ]
         columns = self.groups or (data.feature_names if self.per_feature and len(data.feature_names) > 1 else ())
         return [f"{column}, {label}" for label in labels for column in columns] if columns else labels
 
@@ -140,13 +147,13 @@ class _IntoWords:
 
 _Cutting = _IntoBlocks | _IntoWords
 
-# %% ../../nbs/13_ordshap/05_explainer.ipynb #d5e0bfae
+# %% ../../nbs/13_ordshap/05_explainer.ipynb #331e95bb
 def leaves_trace(inputs: Inputs, series: int, players: Players) -> bool:
     "Whether the steps of a series may still differ from each other once all players are removed."
-    length = inputs.data.lengths[series]
-    if (players.owners[X] == NOBODY).any() or np.isnan(inputs.data.x[series, :length]).any():
+    real = np.flatnonzero(inputs.data[series].real)
+    if (players.owners[X][real] == NOBODY).any() or np.isnan(inputs.data.x[series, real]).any():
         return True
-    untouched = [inputs.extras[name][series, :length] for name, removed in inputs.per_step.items() if removed is None]
+    untouched = [inputs.extras[name][series, real] for name, removed in inputs.per_step.items() if removed is None]
     return any((steps != steps[0]).any() for steps in untouched)
 
 
@@ -164,7 +171,7 @@ def less_the_trace(game: Game) -> Game:
 
     return Game(corrected, game.players, units=game.units)
 
-# %% ../../nbs/13_ordshap/05_explainer.ipynb #2451ee88
+# %% ../../nbs/13_ordshap/05_explainer.ipynb #864bb5f2
 _MOST_ROWS_AHEAD = 2**13  # of one game, which is well within what it remembers
 
 
@@ -183,7 +190,7 @@ class SeriesPlan:
         self.stand_ins = stand_ins  # (references, time, feature)
 
         self.has_trace = leaves_trace(inputs, series, players)
-        uneven = bool(np.ptp(np.bincount(np.asarray(players.step_units))))
+        uneven = bool(np.ptp(np.bincount(np.asarray(players.step_units) + 1)[1:]))
         self.outline = Game(_no_model, len(players), units=players.units, absent_matter=uneven or self.has_trace)
         self.price = Price(len(stand_ins), PROBE_ROWS)
         if self.has_trace:  # it also pays for a trial of missing values, and for the ends before their correction
@@ -261,7 +268,7 @@ def _warn_of_surprises(predictor: Predictor, reference: Array) -> None:
             stacklevel=3,
         )
 
-# %% ../../nbs/13_ordshap/05_explainer.ipynb #6b3ea5ab
+# %% ../../nbs/13_ordshap/05_explainer.ipynb #433716c3
 class OrdShap(GameExplainer[OrderExplanation]):
     """Say whether each step mattered for its value, or for its place in the order.
 
@@ -303,7 +310,7 @@ class OrdShap(GameExplainer[OrderExplanation]):
         self,
         x: Series,  # (series, time, feature); tokens may be (series, time)
         *,
-        lengths: ArrayLike | None = None,  # the real steps of each series, if `x` is padded at the end
+        lengths: ArrayLike | None = None,  # the real steps of each series, if `x` is padded at either end
         extras: Mapping[str, Any] | None = None,  # further inputs, passed by keyword; a `PerStep` moves with `x`
         feature_names: Sequence[str] | None = None,  # by default those of `x` or of `fit`, or else numbers
         block: int = 1,  # steps in each player

@@ -26,7 +26,7 @@ from ..evaluation.comparing import Judge, Question
 from ..evaluation.masking import Removal, cell_scores, masked_by, ranks
 from ..results.explanation import Explanation
 
-# %% ../../nbs/17_report/00_checking.ipynb #e8ccf865
+# %% ../../nbs/17_report/00_checking.ipynb #74973a7a
 FIDELITY_SERIES = 200  # the check uses the first so many
 
 
@@ -44,7 +44,14 @@ def fidelity(predictor: Predictor, exp: Explanation, inputs: Inputs, categories:
     "The mean change in the explained prediction, for each share of cells masked and each ranking."
     exp = exp[:FIDELITY_SERIES]
     lengths = exp.lengths if exp.at is None else exp.at + 1
-    data = Split(exp.x, lengths=lengths, feature_names=exp.feature_names, ids=exp.ids, classes=exp.data.classes)
+    data = Split(
+        exp.x,
+        lengths=lengths,
+        feature_names=exp.feature_names,
+        ids=exp.ids,
+        classes=exp.data.classes,
+        padding=exp.data.padding,
+    )
     inputs = replace(inputs[:FIDELITY_SERIES], data=data)
     removal = Removal("std-bal", categorical=tuple(categories.codes))
     rankings = _rankings(exp, data, seed)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['E', 'Report', 'explain']
 
-# %% ../../nbs/17_report/02_report.ipynb #04b0f7ff
+# %% ../../nbs/17_report/02_report.ipynb #7765cec2
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ from ..contributions.explainer import Contributions
 from ..contributions.result import ContributionExplanation
 from ..core.checks import Progress, ceil_div, position, require_memory
 from ..core.features import Categories, learn_categories
-from ..core.inputs import Inputs
+from ..core.inputs import Inputs, refilled
 from ..core.series import Array, Series, as_fitted, check_values, default_names
 from ..core.storage import FilePath, replacing
 from ..explainer.base import Explainer, extra_forms, require_room_for_one
@@ -120,7 +120,7 @@ def _with_model_read(request: _Request) -> _Request:
     at = -1 if request.at is None and not model.per_step else request.at
     return replace(request, predictor=predictor, at=at)
 
-# %% ../../nbs/17_report/02_report.ipynb #a81d408b
+# %% ../../nbs/17_report/02_report.ipynb #40d797bc
 def _shown_series(show: Sequence[int] | None, count: int) -> list[int]:
     if show is None:
         return list(range(min(3, count)))
@@ -132,7 +132,7 @@ def _shown_series(show: Sequence[int] | None, count: int) -> list[int]:
 def _checked_background(predictor: Predictor, inputs: Inputs, x: Series, extras: Mapping[str, Any] | None) -> Inputs:
     "The training series, with the same features and extras as `inputs`."
     try:
-        background = inputs_for(predictor, x, extras=extras)
+        background = inputs_for(predictor, x, extras=extras, static=False)
     except ValueError as error:
         raise ValueError(f"In background or background_extras: {error}") from error
     forms = extra_forms(inputs)
@@ -176,7 +176,7 @@ def _fitted_winit(given: WinIT | None, request: _Request) -> WinIT:
     winit = WinIT(request.predictor, window=window, generator=generator, target=request.target, seed=request.seed)
     return request.fit(winit)
 
-# %% ../../nbs/17_report/02_report.ipynb #41796748
+# %% ../../nbs/17_report/02_report.ipynb #c0c30b6f
 def _steps_read(inputs: Inputs, ends: Array, context: int | None) -> Inputs:
     "What the prediction at the step before each of `ends` reads."
     data = inputs.data
@@ -192,7 +192,7 @@ def _steps_read(inputs: Inputs, ends: Array, context: int | None) -> Inputs:
         if isinstance(array, np.ndarray) and array.ndim > 1:
             in_time[field.name] = array[index]
     extras = {name: array[index] if name in inputs.per_step else array for name, array in inputs.extras.items()}
-    return replace(inputs, data=replace(data, **in_time, lengths=ends - starts), extras=extras)
+    return refilled(replace(inputs, data=replace(data, **in_time, lengths=ends - starts), extras=extras))
 
 
 def _order(request: _Request, ends: Array) -> OrderExplanation:

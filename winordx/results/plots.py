@@ -6,7 +6,7 @@
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'PINK', 'SKY', 'RED', 'GREY', 'DIVERGING', 'METHOD_COLOURS', 'plain', 'canvas', 'heat_map',
            'when', 'moment', 'draw_feature', 'label_times', 'Shaded', 'shade_episode', 'draw_predictions']
 
-# %% ../../nbs/03_results/00_plots.ipynb #9d808012
+# %% ../../nbs/03_results/00_plots.ipynb #dfc350f6
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.checks import ceil_div
-from ..core.series import Array, Split, rounded
+from ..core.series import Array, Split, recorded, rounded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -127,11 +127,11 @@ def moment(data: Split, series: int, step: int) -> str:
         return str(time).removeprefix("0 days ")
     return f"time {_short_time(time, data.times[series, : data.lengths[series]])}"
 
-# %% ../../nbs/03_results/00_plots.ipynb #4370cff9
+# %% ../../nbs/03_results/00_plots.ipynb #3121b112
 def draw_feature(ax: "Axes", data: Split, series: int, feature: int, ringed: Sequence[int] = ()) -> None:
     "One feature of one series as a line, with a ring at each step in `ringed`."
     length = data.lengths[series]
-    values = (data.x if data.raw is None else data.raw)[series, :length, feature]
+    values = recorded(data, series)[:length, feature]
     ax.plot(values, color=GREY, linewidth=1.2, drawstyle="default" if data.measured is None else "steps-post")
     if data.measured is not None:
         measured = np.flatnonzero(data.measured[series, :length, feature])

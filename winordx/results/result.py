@@ -6,7 +6,7 @@
 __all__ = ['VERSION', 'ArrayPath', 'R', 'Joining', 'by_series', 'FrozenDict', 'joinings', 'series_arrays', 'with_arrays',
            'Result', 'with_meta', 'listed_meta', 'join']
 
-# %% ../../nbs/03_results/02_result.ipynb #a6f6fcc0
+# %% ../../nbs/03_results/02_result.ipynb #cf23e3fe
 import csv
 import os
 import tempfile
@@ -24,9 +24,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..core.checks import position, whole_number
-from ..core.series import Array, Split, arrays_of, card, to_numpy
+from ..core.series import Array, Split, aligned_with_ids, arrays_of, card, to_numpy
 from ..core.storage import FilePath, Saveable, replacing
-from .summary import aligned_with_ids, divide, draw_summary, sizes_over_time, subgroup_names, summarise
+from .summary import divide, draw_summary, sizes_over_time, subgroup_names, summarise
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -244,9 +244,9 @@ def _frame_for(model: TextModel, text: Tokenized) -> Frame:
     types = text.frame.types
     return Frame(text.frame.tokens[:count], text.frame.parts[:count], types and types[:count] + types[-2:])
 
-# %% ../../nbs/11_text/01_texts.ipynb #72a58429
-def _per_token(name: str, marked: PerStep, tokenized: list[Tokenized]) -> list[Array]:
-    "For each text, its entries without any padding."
+# %% ../../nbs/11_text/01_texts.ipynb #fd1f1de6
+def _per_token(name: str, marked: PerStep, tokenized: list[Tokenized], side: str) -> list[Array]:
+    "For each text, its entries without any padding, which the tokenizer puts at this `side`."
     rows = [numeric(f"extras[{name!r}]", row) for row in marked.array]
     counts = [len(text.in_frame) for text in tokenized]
     found = [len(row) if row.ndim else 0 for row in rows]
@@ -255,10 +255,12 @@ def _per_token(name: str, marked: PerStep, tokenized: list[Tokenized]) -> list[A
             f"extras[{name!r}] is a PerStep, so it needs an entry for each token, special ones included. "
             f"The texts have {counts} tokens, and it has {found} entries."
         )
-    return [row[:count] for row, count in zip(rows, counts)]
+    return [row[-count:] if side == "left" else row[:count] for row, count in zip(rows, counts)]
 
 
-def _text_inputs(tokenized: list[Tokenized], frame: Frame, extras: Mapping[str, Any] | None, paired: bool) -> Inputs:
+def _text_inputs(
+    tokenized: list[Tokenized], frame: Frame, extras: Mapping[str, Any] | None, paired: bool, side: str
+) -> Inputs:
     if not isinstance(extras, Mapping | None):
         raise TypeError(
             f"extras must be a dict from the model's argument names to arrays, got {type(extras).__name__}."
@@ -267,7 +269,7 @@ def _text_inputs(tokenized: list[Tokenized], frame: Frame, extras: Mapping[str, 
     with_frame = {}
     for name, marked in (extras or {}).items():
         if isinstance(marked, PerStep):
-            rows = list(zip(_per_token(name, marked, tokenized), tokenized))
+            rows = list(zip(_per_token(name, marked, tokenized, side), tokenized))
             with_text[name] = replace(marked, array=[row[~text.in_frame] for row, text in rows])
             with_frame[IN_FRAME.format(name)] = np.stack(
                 [row[text.in_frame][: len(frame.tokens)] for row, text in rows]
@@ -326,7 +328,7 @@ class Texts:
             return f"next token {self.tokenizer.decode([index])!r}"
         return self.classes[index] if self.classes else None
 
-# %% ../../nbs/11_text/01_texts.ipynb #b16b1a2d
+# %% ../../nbs/11_text/01_texts.ipynb #4afe9f25
 def _classes(model: TextModel) -> tuple[str, ...] | None:
     if model.task in (None, "next token") or model.predictor.model.config.num_labels == 1:
         return None
@@ -357,7 +359,7 @@ def prepare_texts(
     reference = _single_token(loaded.tokenizer, "baseline", stand_in)
 
     frame = _frame_for(loaded, tokenized[0])
-    inputs = _text_inputs(tokenized, frame, extras, paired=pairs is not None)
+    inputs = _text_inputs(tokenized, frame, extras, paired=pairs is not None, side=loaded.tokenizer.padding_side)
     framed = Framed(without_padding(loaded.predictor.model, reference, frame), frame, loaded.task)
     classes = _classes(loaded)
     return Texts(

@@ -7,7 +7,7 @@ __all__ = ['MARGIN', 'Episode', 'Episodes', 'Span', 'first_largest', 'ranked', '
            'ScoredStretch', 'candidates', 'EpisodeRequest', 'Effect', 'strongest', 'distinct_numbers', 'Measurements',
            'measurements', 'Event', 'describe', 'sentence', 'find_episodes']
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #d6c909ca
+# %% ../../nbs/09_winit/02_episodes.ipynb #3f101d68
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import partial
@@ -23,8 +23,8 @@ from ..calling.outputs import OutputKind
 from ..calling.predictor import Predictor
 from ..core.checks import Progress, progress_bar
 from ..core.features import last_observed, membership
-from ..core.inputs import Inputs
-from ..core.series import Array, Split, card, to_numpy
+from ..core.inputs import Batch, Inputs
+from ..core.series import Array, Split, card, recorded, to_numpy
 from ..engines.engine import Rollouts
 from ..engines.removal import change, replacements
 from ..engines.routes import Search, Verified
@@ -228,7 +228,7 @@ def candidates(
             stretches.append(ScoredStretch(column, feature, max(start, known) if known <= end else start, end, shape))
     return list(dict.fromkeys(stretches))
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #37566c54
+# %% ../../nbs/09_winit/02_episodes.ipynb #9c323c06
 @dataclass(frozen=True)
 class EpisodeRequest:
     "An explanation, and what is needed to find its episodes."
@@ -258,15 +258,16 @@ def _stretches(request: EpisodeRequest, series: int, x: Tensor, outputs: OutputK
     expected = replacements(request.settings.generator, x, step_0, 1, None)[:, 0, 0]
     lines = to_numpy(last_observed(torch.cat([expected, x], 1))[0])
 
-    recorded = (exp.x if exp.data.raw is None else exp.data.raw)[series]
+    first_known = np.isfinite(recorded(exp.data, series)).argmax(0)
     columns = [tuple(np.flatnonzero(members).tolist()) for members in membership(exp.groups, features)]
     categorical = {index for index, name in enumerate(exp.feature_names) if name in request.code_names}
     scores = _seed_scores(exp, series, outputs)[:length]
-    return candidates(scores, lines, columns, np.isfinite(recorded).argmax(0), categorical, seeds=3 * request.count)
+    return candidates(scores, lines, columns, first_known, categorical, seeds=3 * request.count)
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #d762dddb
-def _rollouts(x: Tensor, settings: Settings, stretches: list[ScoredStretch], reaches: list[int]) -> Rollouts:
-    "The series `x` without each of `stretches`, for so many steps from its start."
+# %% ../../nbs/09_winit/02_episodes.ipynb #3803b814
+def _rollouts(batch: Batch, settings: Settings, stretches: list[ScoredStretch], reaches: list[int]) -> Rollouts:
+    "The one series of `batch` without each of `stretches`, for so many steps from its start."
+    x = batch.observed
     _, length, features = x.shape
     starts = np.array([stretch.start for stretch in stretches])
     ends = np.array([stretch.end for stretch in stretches])
@@ -274,10 +275,10 @@ def _rollouts(x: Tensor, settings: Settings, stretches: list[ScoredStretch], rea
     members = membership(settings.groups, features)[[stretch.column for stretch in stretches]]
     inside = (times <= ends[:, None])[:, :, None] & members[:, None]
 
-    real = x[0, times.clip(max=length - 1)]
-    removed = torch.tensor(inside, device=x.device) & ~real.isnan()
+    steps = times.clip(max=length - 1)
+    removed = torch.tensor(inside, device=x.device) & ~x[0, steps].isnan()
     drawn = replacements(settings.generator, x, torch.tensor(starts, device=x.device), max(reaches), None)[0, :, 0]
-    changed = torch.where(removed, drawn, real)
+    changed = torch.where(removed, drawn, batch.x[0, steps])
     return Rollouts(np.zeros_like(starts), starts, np.array(reaches), changed[:, None], removed[:, None])
 
 
@@ -286,8 +287,8 @@ def _changes(
 ) -> dict[ScoredStretch, Array]:
     "For each stretch, (steps from its start, outputs): the predictions less those without it."
     model = engine.model
-    x = engine.engine.batch.x
-    _, length, features = x.shape
+    batch = engine.engine.batch
+    _, length, features = batch.x.shape
     longest_first = sorted(reaches, key=lambda stretch: -reaches[stretch])
     rows = capacity_of(model.device).rollouts_at_a_time(
         engine.engine, max(reaches.values(), default=1), length, features
@@ -295,7 +296,7 @@ def _changes(
     changes: dict[ScoredStretch, Array] = {}
     for first in range(0, len(longest_first), rows):
         stretches = longest_first[first : first + rows]
-        rollouts = _rollouts(x, settings, stretches, [reaches[stretch] for stretch in stretches])
+        rollouts = _rollouts(batch, settings, stretches, [reaches[stretch] for stretch in stretches])
         without = engine.run(rollouts)[:, 0]
         times = (rollouts.start[:, None] + np.arange(without.shape[1])).clip(max=length - 1)
         paths = to_numpy(change(model.outputs, base[0, times], without[None]))
@@ -389,7 +390,7 @@ def distinct_numbers(*values: float) -> list[str]:
             break
     return texts
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #b30334d4
+# %% ../../nbs/09_winit/02_episodes.ipynb #c89233b2
 class Measurements(NamedTuple):
     "What was really measured of one feature, in and around a stretch."
 
@@ -401,7 +402,7 @@ class Measurements(NamedTuple):
 
 def measurements(data: Split, series: int, stretch: ScoredStretch) -> Measurements:
     cells = np.s_[series, : data.lengths[series], stretch.feature]
-    line = (data.x if data.raw is None else data.raw)[cells].astype(float)
+    line = recorded(data, series)[cells[1:]].astype(float)
     known = np.isfinite(line)
     if data.measured is not None:
         known &= data.measured[cells]
@@ -540,7 +541,7 @@ def sentence(data: Split, series: int, event: Event, effect: Effect, group: str 
     unit = data.time_unit if data.times is None else "step"
     return f"{text}, mostly within {effect.delay} {unit}{'s' * (effect.delay > 1)}."
 
-# %% ../../nbs/09_winit/02_episodes.ipynb #34878882
+# %% ../../nbs/09_winit/02_episodes.ipynb #a0085e6b
 def _episode(request: EpisodeRequest, series: int, stretch: ScoredStretch, effect: Effect, first_step: int) -> Episode:
     exp = request.exp
     column = exp.names[stretch.column]
@@ -573,12 +574,13 @@ def _episodes_of(request: EpisodeRequest, series: int, engine: Verified) -> list
     base = engine.prepare(batch, np.array([length]))
 
     predictions = to_numpy(model.outputs.predictions(base[0]))
-    made = predictions[model.first_step :]
-    if not np.allclose(made, exp.predictions[series, model.first_step : length], 1e-3, 1e-3 * np.abs(made).max()):
+    first = min(max(model.first_step, int(exp.data[series].real.argmax())), length - 1)
+    made = predictions[first:]
+    if not np.allclose(made, exp.predictions[series, first:length], 1e-3, 1e-3 * np.abs(made).max()):
         raise ValueError(f"exp is not of this model and these extras: the prediction for series {series} differs.")
 
     reaches = {}
-    for stretch in _stretches(request, series, batch.x, model.outputs):
+    for stretch in _stretches(request, series, batch.observed, model.outputs):
         stop = max(stretch.end + settings.window, model.first_step + 1) if step is None else length
         reaches[stretch] = min(stop, length) - stretch.start
     changes = _changes(engine, base, settings, reaches)

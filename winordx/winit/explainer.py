@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['WinIT']
 
-# %% ../../nbs/09_winit/04_explainer.ipynb #67be63ef
+# %% ../../nbs/09_winit/04_explainer.ipynb #0028f09a
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -31,7 +31,7 @@ from winordx.calling.predictor import (
 from ..core.checks import Progress, one_of, position, whole_number
 from ..core.features import Categories, Groups, check_groups
 from ..core.inputs import Inputs
-from ..core.series import Array, Series, Split, check_values
+from ..core.series import Array, Series, Split, check_values, padded_at_the_end
 from ..core.storage import FilePath
 from ..engines.removal import DISTANCES
 from ..engines.routes import ENGINES
@@ -46,13 +46,14 @@ from winordx.models.generators import (
     categories_of,
     is_builtin,
     is_fitted,
+    lacks_a_past,
 )
 from ..results.explanation import Explanation
 from .episodes import EpisodeRequest, Episodes, find_episodes
 from .monitor import Monitor
 from .scoring import AGGREGATES, LARGEST, Settings, choose_window, score
 
-# %% ../../nbs/09_winit/04_explainer.ipynb #4da7b3cc
+# %% ../../nbs/09_winit/04_explainer.ipynb #f1333c71
 def _generator_name(generator: Any) -> str:
     if isinstance(generator, str):
         return one_of("generator", generator, ("gru", "carry", "marginal"))
@@ -74,8 +75,9 @@ def _new_generator(requested: str | Generator, predictor: Predictor, window: int
 
 def _fit_generator(generator: Any, data: Split, categories: Categories) -> None:
     if is_builtin(generator):
-        generator.fit(data.x, lengths=data.lengths, categorical=list(categories.codes))
+        generator.fit(data, categorical=list(categories.codes))
     elif hasattr(generator, "fit"):
+        data = padded_at_the_end(data)
         generator.fit(data.x, lengths=data.lengths)
 
 # %% ../../nbs/09_winit/04_explainer.ipynb #a5b5bf7c
@@ -158,7 +160,7 @@ def _warn_if_all_zero(exp: Explanation, generator: Generator, window: int) -> No
     if not any(scores is not None and scores.any() for scores in (exp.values, exp.signed, exp.by_lag)):
         warnings.warn(f"Every score is 0: {_why_all_zero(exp, generator, window)}.", stacklevel=3)
 
-# %% ../../nbs/09_winit/04_explainer.ipynb #16f87ca0
+# %% ../../nbs/09_winit/04_explainer.ipynb #052060a6
 class WinIT(Explainer[Explanation]):
     """Say which observation brought the news that moved a model's predictions, and when.
 
@@ -231,7 +233,7 @@ class WinIT(Explainer[Explanation]):
         self,
         x: Series,  # (series, time, feature), a list of (time, feature) of any lengths, or a `Split`
         *,
-        lengths: ArrayLike | None = None,  # (series,): the real steps of each, if `x` is padded at the end
+        lengths: ArrayLike | None = None,  # (series,): the real steps of each, if `x` is padded at either end
         extras: Mapping[str, Any] | None = None,  # further inputs for each series, passed to the model by keyword
         feature_names: Sequence[str] | None = None,  # by default those of `x` or of `fit`, or else numbered
         at: int | None = None,  # explain only the prediction at this step, by all steps up to it; -1 is the last
@@ -310,6 +312,9 @@ class WinIT(Explainer[Explanation]):
             generator = KeptToCodes(generator, self.categories_)
         groups = None if self.settings["groups"] is None else check_groups(self.settings["groups"], names)
         return replace(Settings(**self.settings), generator=generator, groups=groups, window=self._window or LARGEST)
+
+    def _never_invented(self, data: Split) -> Collection[int]:
+        return range(data.x.shape[2]) if not self.is_fitted and lacks_a_past(self.generator) else ()
 
     def _learn(self, inputs: Inputs) -> None:
         window = self.settings["window"]
