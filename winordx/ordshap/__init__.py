@@ -2,7 +2,7 @@
 
 from winordx.games.game import Game
 from winordx.ordshap.exact import Estimate
-from winordx.ordshap.explainer import explain_text
 from winordx.ordshap.solving import solve
+from winordx.ordshap.text import explain_text
 
 __all__ = ["Estimate", "Game", "explain_text", "solve"]
