@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Call', 'Contributions']
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #7625d4e9
+# %% ../../nbs/12_contributions/08_explainer.ipynb #7a08bb37
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -21,7 +21,9 @@ from torch import Tensor, nn
 from ..calling.binding import BoundModel, bind, warn_of_coded_extras
 from ..calling.borrowing import modules_behind
 from ..calling.outputs import Target, check_target
+from .calls import ByCalls
 from .result import ContributionExplanation, OutputContributions, account_of, inputs_behind
+from .sampling import interaction_calls
 from winordx.contributions.solving import (
     Arguments,
     Grouping,
@@ -30,6 +32,7 @@ from winordx.contributions.solving import (
     ShapleySolver,
     Solution,
     Window,
+    default_budget,
     fewest_to_cross,
 )
 from ..core.checks import Progress, one_of, progress_bar, require_memory, whole_number
@@ -53,7 +56,18 @@ from winordx.games.readout import (
     scale_name,
 )
 from ..games.references import check_readable, draw_samples, extra_means, takes_tokens, with_feature_axis
-from ..text.texts import Texts, prepare_texts
+from ..results.result import ArrayPath
+from winordx.text.items import (
+    MOST_REPEATS,
+    Items,
+    ListFunction,
+    Unprobed,
+    count_lists,
+    exact_if_affordable,
+    explain_list,
+)
+from ..text.prompts import prepare_texts, with_prompts_counted
+from ..text.texts import Texts
 
 # %% ../../nbs/12_contributions/08_explainer.ipynb #4774307c
 def _steps(argument: str, step: int, data: Split) -> Array:
@@ -359,7 +373,7 @@ def _padded_in_time(fields: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
         fields[name] = np.pad(fields[name], padding)
     return fields
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #9885e1f1
+# %% ../../nbs/12_contributions/08_explainer.ipynb #21e47a4c
 class Contributions(GameExplainer[Any]):
     """Say what one prediction rests on, in parts that add up.
 
@@ -547,12 +561,14 @@ class Contributions(GameExplainer[Any]):
         texts: str | Sequence[str],  # one text, or several
         *,
         tokenizer: Any = None,  # by default the model's own
-        by: str = "word",  # or "sentence": what a player is
+        by: str = "word",  # or "sentence" or "paragraph": what a player is
+        template: str | None = None,  # words that stay around each text, whose place is marked by {}; None for none
+        answer: str | None = None,  # explain the log-probability that a language model writes this; None for `target`
         target: int | str | None = None,  # a class by index or label, or a language model's next token
         versus: int | str | None = None,  # a second class or token: why the target, and not this one
         pairs: str | Sequence[str] | None = None,  # the second text of each pair
         extras: Mapping[str, Any] | None = None,  # further inputs of the model; they stay as they are
-        baseline: str | None = None,  # the token that replaces removed ones; by default the mask, or the unknown token
+        baseline: str | None = None,  # "" deletes; or a token that replaces: by default the mask or the unknown
         method: str = "auto",  # or "exact", "gradients", "mc"
         scale: str = "auto",  # log-odds for a classifier; "output" for its probability
         budget: int | None = None,  # the most model rows for each text
@@ -561,24 +577,132 @@ class Contributions(GameExplainer[Any]):
         seed: int = 0,  # of the sampling
         progress: Progress = "auto",  # a bar: True, False, or "auto" for slow work only
     ) -> ContributionExplanation:
-        "The contributions of the words or sentences of some texts. It needs the `text` extra."
+        """The contributions of the words, sentences or paragraphs of some texts. It needs the `text` extra.
+
+        The model may be a classifier, a causal language model or an encoder-decoder model. To ask which passage an
+        answer rests on, join the passages with blank lines, put the question in `template`, and pass `by="paragraph"`
+        and `baseline=""`. With `baseline=""` each prompt is tokenized afresh, and `signed` has a step for each player.
+
+        Example:
+            >>> import tokenizers, transformers
+            >>> words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "rain": 1, "sun": 2, "wet": 3}, "?"))
+            >>> words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+            >>> tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="?")
+            >>> sizes = {"vocab_size": 4, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+            >>> writer = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+            >>> options = {"template": "{} ?", "answer": " wet wet", "baseline": ""}
+            >>> wx.Contributions.for_text(writer, "rain sun", tokenizer=tokenizer, **options).labels.tolist()
+            [['rain', 'sun']]
+        """
         options: dict[str, Any] = {"method": method, "scale": scale, "target": target, "versus": versus}
         options |= {"budget": budget, "tol": tol, "interactions": interactions, "seed": seed}
         Contributions(len, **options)  # a bad option is refused before the model is loaded
         prepared = prepare_texts(
-            model, texts, tokenizer=tokenizer, by=by, baseline=baseline, pairs=pairs, extras=extras
+            model,
+            texts,
+            tokenizer=tokenizer,
+            by=by,
+            baseline=baseline,
+            pairs=pairs,
+            extras=extras,
+            template=template,
+            answer=answer,
         )
-        data = prepared.inputs.data
-        firsts = np.cumsum([0, *map(len, prepared.labels)])
-        words = np.zeros((*data.x.shape[:2], 1), np.int64)
-        words[data.real, 0] = np.concatenate([first + owners for first, owners in zip(firsts, prepared.owners)])
+        for argument in ("target", "versus"):
+            prepared.output_index(options[argument], argument)
+        settings = options
+        if prepared.deletes:
+            most = max(map(len, prepared.labels))
+            settings = exact_if_affordable(options, count_lists(most, moved=False), default_budget(most, 1), PROBE_ROWS)
+        explainer = Contributions(prepared.predictor, baseline=prepared.reference, **settings)
+        return with_prompts_counted(explainer._attribute_texts(prepared, progress), prepared, options)
 
-        explainer = Contributions(prepared.predictor, baseline=prepared.reference, **options)
-        inputs, call, _ = explainer._call(prepared.inputs.with_per_series(at=data.lengths - 1), flat=True)
-        grouping = replace(call.grouping, label_names=[label for labels in prepared.labels for label in labels])
-        call = replace(call, grouping=grouping, texts=prepared)
-        meta = {"target": target, "at": -1, **prepared.meta}
-        return explainer._run_call(inputs.with_per_series(labels=words), call, True, True, meta, None, None, progress)
+    @staticmethod
+    def for_items(
+        function: ListFunction,  # from a list of lists of the items to one number for each list
+        items: Iterable[Any],  # any objects, in their order
+        *,
+        labels: Iterable[Any] | None = None,  # a name for each item; by default its text
+        out: FilePath | None = None,  # a folder that keeps this function's answers, so that no second try pays again
+        method: str = "auto",  # or "exact", "mc"
+        budget: int | None = None,  # the most lists to ask, repeats included; by default about 2,048, or 4 an item
+        tol: float | None = None,  # stop once the largest standard error is this share of the largest score
+        interactions: int | None = None,  # also measure the pairs among so many of the largest items
+        batch_size: int | None = None,  # the most lists in a call: 64, or 1 with `out`, as a call that raises is lost
+        seed: int = 0,  # of the sampling
+        progress: Progress = "auto",  # a bar: True, False, or "auto" for slow work only
+    ) -> ContributionExplanation:
+        """What each of some items adds to a function of their list, such as the passages of a prompt to a judge's mark.
+
+        An absent item is deleted, and the rest keep their order. The base is the answer for the empty list. An equal
+        list is asked once, but for up to eight that are repeated where the budget has room. If those answers differ,
+        the errors allow for it, and `meta["noise"]` is an answer's standard deviation. `calls` counts the lists.
+
+        Example:
+            >>> why = wx.Contributions.for_items(lambda lists: [max(bids, default=0) for bids in lists], [2, 6])
+            >>> why.by_player()["contribution"].tolist()
+            [1.0, 5.0]
+        """
+        options: dict[str, Any] = {
+            "method": method,
+            "budget": budget,
+            "tol": tol,
+            "interactions": interactions,
+            "seed": seed,
+        }
+        solver = Contributions(len, **options).solver
+        listed = Items(items, labels)
+        lists = count_lists(len(listed), moved=False)
+        settings = exact_if_affordable(options, lists, default_budget(len(listed), 1))
+        repeats = MOST_REPEATS
+        if budget is not None:
+            needed = ByCalls.least_calls(len(listed)) + solver.anchors * interaction_calls(interactions or 0)
+            repeats = int(
+                np.clip(budget - lists if settings["method"] == "exact" else (budget - needed) // 4, 0, repeats)
+            )
+
+        def explain(texts: Texts) -> ContributionExplanation:
+            explainer = _ItemContributions(texts.predictor, baseline=texts.reference, **settings)
+            return explainer._attribute_texts(texts, progress=False, reserved=2 * repeats)
+
+        errors: dict[ArrayPath, ArrayPath] = {
+            ("se",): ("signed",),
+            ("total_se",): ("signed",),
+            ("_named", "errors"): ("_named", "scores"),
+            ("_pairs", "errors"): ("_pairs", "effects"),
+        }
+        return explain_list(
+            explain,
+            errors,
+            function,
+            listed,
+            repeats=repeats,
+            options=options,
+            batch_size=batch_size,
+            out=out,
+            progress=progress,
+        )
+
+    def _attribute_texts(
+        self, texts: Texts, progress: Progress, reserved: int | None = None
+    ) -> ContributionExplanation:
+        "`attribute` for texts, which bring their own players. `reserved` rows take the place of those for probing."
+        data = texts.inputs.data
+        firsts = np.cumsum([0, *map(len, texts.labels)])
+        words = np.zeros((*data.x.shape[:2], 1), np.int64)
+        words[data.real, 0] = np.concatenate([first + owners for first, owners in zip(firsts, texts.owners)])
+
+        inputs, call, _ = self._call(texts.inputs.with_per_series(at=data.lengths - 1), flat=True)
+        grouping = replace(call.grouping, label_names=[label for labels in texts.labels for label in labels])
+        call = replace(call, grouping=grouping, texts=texts)
+        if texts.deletes:
+            call = replace(call, references=replace(call.references, kind="deleted"))
+        if reserved is not None:
+            call = replace(call, solver=replace(call.solver, reserved=reserved))
+        meta = {"target": self.target, "at": -1, **texts.meta}
+        inputs = inputs.with_per_series(labels=words)
+        why: ContributionExplanation = self._run_call(inputs, call, True, True, meta, None, None, progress)
+        return why
 
     def _learn(self, inputs: Inputs) -> None:
         super()._learn(inputs)
@@ -761,6 +885,10 @@ class Contributions(GameExplainer[Any]):
             _per_step=dict(inputs.per_step),
         )
         return outputs if call.several else outputs.of(0)
+
+
+class _ItemContributions(Unprobed, Contributions):
+    "For a function of lists."
 
 
 def _kind_of_players(call: Call, blocks: Array) -> str:
