@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['moving_players', 'check_times', 'Cutting', 'leaves_trace', 'less_the_trace', 'SeriesPlan', 'OrdShap', 'attribute_cut']
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #a6ed604f
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #024e8546
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from ..calling.binding import BoundModel
 from ..calling.outputs import Target, check_target
 from ..calling.predictor import Predictor
-from ..core.checks import Progress, progress_bar, whole_number
+from ..core.checks import Progress, one_of, progress_bar, whole_number
 from ..core.features import Groups, check_groups
 from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split, equal_lengths, series_rng, to_numpy
@@ -27,7 +27,7 @@ from ..games.explainer import PROBE_ROWS, GameExplainer
 from ..games.game import Game
 from ..games.model_game import ModelGame, Rows, ask_together
 from ..games.players import NOBODY, Players, X, group_columns
-from ..games.readout import Output, Readout, scale_name
+from ..games.readout import SCALES, Output, Readout, scale_name
 from ..games.references import reference_of, takes_tokens, with_feature_axis
 from .exact import AllOrders, Estimate, exact_cases
 from .result import PLAYER_SCORES, OrderExplanation, Solved, gather
@@ -153,7 +153,7 @@ def less_the_trace(game: Game) -> Game:
 
     return Game(corrected, game.players, units=game.units)
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #2451ee88
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #a0efe8a9
 _MOST_ROWS_AHEAD = 2**13  # of one game, which is well within what it remembers
 
 
@@ -178,14 +178,14 @@ class SeriesPlan:
         if self.has_trace:  # it also pays for a trial of missing values, and for the ends before their correction
             self.price = Price(2 * len(stand_ins), PROBE_ROWS + 2 + 2 * len(stand_ins))
         self.schedule = solver.schedule(self.outline, self.price)
-        self.most_rows = (self.schedule.calls + self.schedule.placement_calls) * self.price.per_call
+        self.most_rows = self.schedule.rows(self.price)
         self.is_adaptive = solver.tol is not None and self.schedule.estimator is not AllOrders
 
-    def on(self, model: BoundModel, target: int) -> ModelGame:
+    def on(self, model: BoundModel, target: int, scale: str = "output") -> ModelGame:
         "The game itself, for one of the model's outputs."
         series = self.inputs[self.series : self.series + 1]
         reference = reference_of("given", series, {X: self.stand_ins})
-        readout = Readout(model.outputs, [Output("the output", scale_name(model.outputs, "output"), target)])
+        readout = Readout(model.outputs, [Output("the output", scale_name(model.outputs, scale), target)])
         return ModelGame(model, series, self.players, reference, readout, absent_matter=self.outline.absent_matter)
 
     def rows_ahead(self, game: ModelGame) -> Rows:
@@ -204,19 +204,19 @@ class SeriesPlan:
         if not self.has_trace:
             return self.solver.solve(game, rng, self.price)
 
-        estimate = self.solver.solve(less_the_trace(game), rng, self.price)
+        estimate = self.solver.solve(less_the_trace(game), rng, self.price, actual=game)
         owners = np.broadcast_to(self.players.owners[X], steps.shape)[~np.isnan(steps)]
         has_data = np.isin(np.arange(game.players), owners)
         computed = [name for name in PLAYER_SCORES if getattr(estimate, name) is not None]
         zeroed: dict[str, Any] = {name: np.where(has_data, getattr(estimate, name), 0) for name in computed}
         return replace(estimate, **zeroed, order_effect=estimate.order_effect + estimate.value[~has_data].sum())
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #d082e130
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #7b55ca71
 _BATCHES_IN_A_WAVE = 8
 
 
 def _solve_wave(
-    model: BoundModel, inputs: Inputs, plans: Sequence[SeriesPlan], target: int | None
+    model: BoundModel, inputs: Inputs, plans: Sequence[SeriesPlan], target: int | None, scale: str
 ) -> list[tuple[Estimate, int, int]]:
     "For each series of `inputs`, its estimate, its target, and the rows that the model was given."
     fixed = model.outputs.fixed_target(target)
@@ -226,7 +226,7 @@ def _solve_wave(
     else:
         targets = [fixed] * len(inputs)
 
-    games = [plan.on(model, index) for plan, index in zip(plans, targets)]
+    games = [plan.on(model, index, scale) for plan, index in zip(plans, targets)]
     ahead = [(game, plan.rows_ahead(game)) for plan, game in zip(plans, games) if not plan.is_adaptive]
     if ahead:
         ask_together(ahead)
@@ -250,7 +250,7 @@ def _warn_of_surprises(predictor: Predictor, reference: Array) -> None:
             stacklevel=3,
         )
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #f1b632e1
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #2b5094f7
 class OrdShap(GameExplainer[OrderExplanation]):
     """Say whether each step mattered for its value, or for its place in the order.
 
@@ -279,13 +279,18 @@ class OrdShap(GameExplainer[OrderExplanation]):
         baseline: Any = None,  # a number or token, (D,), (T, D) or (K, T, D); by default the mean from `fit`
         target: Target | None = None,  # a class or output; by default class 1 of a binary model, else the predicted one
         placement: bool = False,  # also share the order effect out among the players
+        moves: bool = False,  # also try each player at each place, with all others present: (places - 1)² more rows
+        interactions: int | None = None,  # also measure "a before b" for the pairs among so many of the largest players
+        scale: str = "output",  # a classifier's probability; "auto" for its log-odds
         groups: Groups | None = None,  # lists of features, or a dict of them: each group of a block is a player
         seed: int = 0,  # for the sampling
     ) -> None:
-        self._solver = Solver(method, budget, tol, permutations, seed, placement)
+        self._solver = Solver(method, budget, tol, permutations, seed, placement, moves, interactions)
+        self._scale = one_of("scale", scale, SCALES)
         self._target = check_target(target)
         self._groups = groups
-        settings = vars(self._solver) | {"placement": placement or None, "target": target, "groups": groups}
+        settings = vars(self._solver) | {"placement": placement or None, "moves": moves or None}
+        settings |= {"scale": None if scale == "output" else scale, "target": target, "groups": groups}
         super().__init__(model, baseline, **settings)
 
     def attribute(
@@ -330,7 +335,8 @@ class OrdShap(GameExplainer[OrderExplanation]):
         game = SeriesPlan(self._solver, inputs, largest, cutting.players(inputs, largest), reference).outline
         budget = self._solver.budget or default_budget(game.players)
         has_gamma = self._solver.method != "ls" and budget >= game.players * game.places
-        numbers = 2 * game.players * (20 + game.places * has_gamma)
+        numbers = 2 * game.players * (20 + game.places * (has_gamma + self._solver.moves))
+        numbers += 4 * min(self._solver.interactions or 0, game.players) ** 2
         tokens = reference.dtype.kind == "i"
         return Plan(numbers, learned=reference, tokens=tokens, flat=flat, shard_size=16, keeps_predictions=False)
 
@@ -351,7 +357,7 @@ class OrdShap(GameExplainer[OrderExplanation]):
         with progress_bar(progress, int(planned.sum()), "OrdShap", "calls") as bar:
             model.counter.on_rows = bar.update
             for wave in equal_lengths(data, wave_size):
-                answers = _solve_wave(model, inputs[wave], [plans[row] for row in wave], target)
+                answers = _solve_wave(model, inputs[wave], [plans[row] for row in wave], target, self._scale)
                 for row, (estimate, index, rows) in zip(wave.tolist(), answers):
                     name = cutting.output_name(model, index) or ""
                     by_series[row] = Solved(plans[row].players, cutting.labels(data, row), estimate, index, name, rows)
@@ -360,6 +366,7 @@ class OrdShap(GameExplainer[OrderExplanation]):
 
         meta = {"asked" if name == "method" else name: value for name, value in vars(self._solver).items()}
         meta |= {"target": self._target, "baseline": "mean" if self.baseline is None else "given"}
+        meta["scale"] = scale_name(model.outputs, self._scale)
         if target is not None:
             meta |= {"target_index": target, "output_name": cutting.output_name(model, target)}
         meta |= model.describe() | cutting.meta(solved) | {"probe_calls": model.spec.probe_rows}

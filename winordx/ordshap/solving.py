@@ -6,10 +6,12 @@
 __all__ = ['METHODS', 'LeastSquares', 'CorrectedLeastSquares', 'default_budget', 'best_estimator', 'Price', 'Schedule', 'Solver',
            'solve']
 
-# %% ../../nbs/13_ordshap/05_solving.ipynb #df42e9dd
+# %% ../../nbs/13_ordshap/05_solving.ipynb #2f170a89
+import math
 import warnings
+from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from ..core.series import Array
 from ..games.estimator import MOST_FOR_EXACT, ROOM_FOR_TOL, error_of_mean, shuffled, widened
 from ..games.game import Game
 from .exact import AllOrders, Estimate, OrderEstimator, above_base, afresh, exact_calls
+from .moves import all_moves, move_calls, pair_calls, precedence
 from .walks import StratifiedWalks, Walks, mirrored_totals, round_calls, unmoved_calls, with_placement
 
 # %% ../../nbs/13_ordshap/05_solving.ipynb #5c483eec
@@ -243,7 +246,7 @@ def best_estimator(game: Game, calls: int, orders: int | None) -> type[OrderEsti
                 return kind
     return CorrectedLeastSquares
 
-# %% ../../nbs/13_ordshap/05_solving.ipynb #ede56d56
+# %% ../../nbs/13_ordshap/05_solving.ipynb #c6f1b130
 class Price(NamedTuple):
     "What a game's calls take from the budget."
 
@@ -263,8 +266,14 @@ class Schedule(NamedTuple):
     estimator: type[OrderEstimator]
     calls: int  # the most for value and position
     placement_calls: int  # on top of those
+    move_calls: int  # these two have everybody present, so each is one row whatever the references
+    pair_calls: int
 
-# %% ../../nbs/13_ordshap/05_solving.ipynb #1ee85814
+    def rows(self, price: Price) -> int:
+        "The most rows that all of it takes."
+        return (self.calls + self.placement_calls) * price.per_call + self.move_calls + self.pair_calls
+
+# %% ../../nbs/13_ordshap/05_solving.ipynb #0e84e471
 @dataclass(frozen=True)
 class Solver:
     "Checked settings for solving games."
@@ -275,6 +284,8 @@ class Solver:
     permutations: int | None
     seed: int
     placement: bool = False
+    moves: bool = False
+    interactions: int | None = None
 
     def __post_init__(self) -> None:
         one_of("method", self.method, ("auto", *METHODS))
@@ -282,8 +293,11 @@ class Solver:
         for name, check in [("budget", whole_number), ("tol", positive), ("permutations", whole_number)]:
             if getattr(self, name) is not None:
                 check(name, getattr(self, name))
-        if not isinstance(self.placement, bool):
-            raise TypeError(f"placement must be True or False, got {self.placement!r}.")
+        for name in ("placement", "moves"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
+        if self.interactions is not None:
+            whole_number("interactions", self.interactions, 2)
         if self.permutations is not None and not issubclass(METHODS.get(self.method, LeastSquares), LeastSquares):
             raise ValueError(
                 f"permutations= is for regression, and method={self.method!r} chooses its own. Use method='ls'."
@@ -296,37 +310,64 @@ class Solver:
     def schedule(self, game: Game, price: Price) -> Schedule:
         "The estimator and its calls, or an error that says what the game needs."
         PLAYERS.check(game.players, "Use fewer: block= joins steps, groups= features, and by='sentence' words.")
-        available = default_budget(game.players) if self.budget is None else price.calls_within(self.budget)
-        placement_calls = unmoved_calls(game, available // 4) if self.placement else 0
-        calls = available if self.budget is None else available - placement_calls
+        schedule = self._divide(game, price, self.budget)
+        least = schedule.estimator.least_calls(game, self.orders)
+        if self.budget is None and schedule.estimator is not AllOrders:
+            room = 1 if self.tol is None else ROOM_FOR_TOL
+            return schedule._replace(calls=room * int(max(least, schedule.calls)))
+        if least > (MOST_FOR_EXACT if self.budget is None else schedule.calls):
+            raise self._too_small(game, price)
+        return schedule._replace(calls=int(least)) if schedule.estimator is AllOrders else schedule
+
+    def _divide(self, game: Game, price: Price, budget: int | None) -> Schedule:
+        "The shares of a budget. That of the estimator may be too small for it."
+        for_moves = move_calls(game) if self.moves else 0
+        for_pairs = 0
+        if self.interactions and self.method == "exact":
+            for_pairs = math.factorial(game.places)
+        elif self.interactions:
+            offered = None if budget is None else (budget - price.reserved - for_moves) // 4
+            for_pairs = pair_calls(game, self.interactions, offered)
+
+        calls = default_budget(game.players) if budget is None else price.calls_within(budget - for_moves - for_pairs)
+        for_placement = unmoved_calls(game, calls // 4) if self.placement else 0
+        calls -= 0 if budget is None else for_placement
         asked_for = METHODS.get(self.method) if game.players > 1 else AllOrders
         kind = asked_for or best_estimator(game, calls, self.permutations)
-        least = kind.least_calls(game, self.orders)
+        return Schedule(kind, calls, for_placement, for_moves, for_pairs)
 
-        if self.budget is None and kind is not AllOrders:
-            room = 1 if self.tol is None else ROOM_FOR_TOL
-            return Schedule(kind, room * int(max(least, calls)), placement_calls)
-        if least > (MOST_FOR_EXACT if self.budget is None else calls):
-            needed = min(least, exact_calls(game)) if self.method == "auto" else least
-            if self.placement and needed < np.inf:
-                needed += unmoved_calls(game, int(needed) // 3 + 1)
-            raise ValueError(self._too_small(game.players, price.of(needed)))
-        return Schedule(kind, int(least) if kind is AllOrders else calls, placement_calls)
+    def _too_small(self, game: Game, price: Price) -> ValueError:
+        def is_enough(budget: int) -> bool:
+            schedule = self._divide(game, price, budget)
+            return schedule.estimator.least_calls(game, self.orders) <= schedule.calls
 
-    def _too_small(self, players: int, needed: float) -> str:
+        players = game.players
+        needed = bisect_left(range(10**12), True, key=is_enough)
+        amount = "far too many" if needed == 10**12 else f"{needed:,}"
         way_out = "A larger budget=, or fewer players (block= joins steps), would do."
         if self.method == "exact":
-            amount = "far too many" if needed > 1e12 else f"{int(needed):,}"
-            return (
+            return ValueError(
                 f"method='exact' needs {amount} calls for {players} players. Use method='auto' to estimate. {way_out}"
             )
         if players == 1:
-            return f"budget={self.budget} is too small: it takes at least {int(needed):,}. Raise budget=."
-        return f"budget={self.budget} is too small for {players} players: it takes at least {int(needed):,}. {way_out}"
+            return ValueError(f"budget={self.budget} is too small: it takes at least {amount}. Raise budget=.")
+        of_moves = f", of which moves=True takes {move_calls(game):,}" if self.moves else ""
+        return ValueError(
+            f"budget={self.budget} is too small for {players} players: it takes at least {amount}{of_moves}. {way_out}"
+        )
 
-    def solve(self, game: Game, rng: np.random.Generator, price: Price) -> Estimate:
-        "The answer to a game on which no call has been made."
-        kind, calls, placement_calls = self.schedule(game, price)
+    def solve(
+        self,
+        game: Game,  # on which no call has been made
+        rng: np.random.Generator,
+        price: Price,
+        *,
+        actual: Game | None = None,  # if `game` is a corrected one, the game with the model's own outputs
+    ) -> Estimate:
+        "The answer, with all that the settings ask for."
+        actual = actual or game
+        schedule = self.schedule(game, price)
+        kind, calls = schedule.estimator, schedule.calls
         if caveat := kind.caveat(game, calls):
             needed, purpose = caveat
             advice = "Raise budget=, or use method='auto'."
@@ -349,7 +390,11 @@ class Solver:
                 "pattern.",
                 stacklevel=3,
             )
-        return with_placement(estimate, game, rng, placement_calls) if self.placement else estimate
+        if self.placement:
+            estimate = with_placement(estimate, game, rng, schedule.placement_calls)
+        moves = all_moves(actual) if self.moves else None
+        pairs = precedence(actual, estimate, self.interactions, schedule.pair_calls, rng) if self.interactions else None
+        return replace(estimate, moves=moves, pairs=pairs, calls=game.calls)
 
 # %% ../../nbs/13_ordshap/05_solving.ipynb #c9d84443
 def solve(
