@@ -196,6 +196,22 @@ def test_a_second_try_pays_only_for_what_is_missing(explain, count, budget, tmp_
         explain(Paid(), items[::-1], budget=budget, out=tmp_path)
 
 
+def test_a_finished_folder_knows_its_function_from_one_with_another_setting(tmp_path):
+    asked, weight = [], 1
+
+    def function(lists):
+        asked.extend(lists)
+        return [weight * sum(one) for one in lists]
+
+    for expected in (8 + 8, 0, 0):
+        asked.clear()
+        assert_allclose(scores_and_errors(for_items(function, [1, 2, 3], out=tmp_path))[0], [1, 2, 3])
+        assert len(asked) == expected
+    weight = 2
+    with pytest.raises(ValueError, match="answers of another function"):
+        for_items(function, [1, 2, 3], out=tmp_path)
+
+
 def test_the_good_answers_of_a_call_with_a_bad_one_are_kept(tmp_path):
     with pytest.raises(ValueError, match=r"returned nan for \['2'\]"):
         for_items(

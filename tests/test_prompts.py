@@ -238,6 +238,19 @@ def test_deleted_words_of_a_classifier_and_of_a_pair():
     assert_allclose(why.by_player()["contribution"], shapley(lambda kept: output(kept, True), 4), atol=1e-9)
 
 
+class Priced(torch.nn.Module):
+    def forward(self, ids, price):
+        return {"total": (ids.sum(1, keepdim=True) * price[:, None]).squeeze(), "other": ids}
+
+
+def test_deletion_with_a_module_of_ones_own_and_an_extra():
+    tokenizer = make_tokenizer("wordpiece")
+    model = wx.Predictor(Priced(), output="values", select="total")
+    why = for_text(model, ["cold Rain", "won"], tokenizer=tokenizer, baseline="", extras={"price": [2.0, -1.0]})
+    sums = [sum(tokenizer(word, add_special_tokens=False).input_ids) for word in ("cold", "Rain", "won")]
+    assert_allclose(why.by_player()["contribution"], np.multiply(sums, [2, 2, -1]))
+
+
 @pytest.mark.parametrize("explain", [for_text, explain_text])
 def test_the_calls_of_a_deleted_text_are_the_prompts_that_the_model_read(explain):
     model = make_model.__wrapped__("llama").bfloat16().train()  # so that a copy runs
@@ -265,7 +278,7 @@ def test_the_calls_of_a_deleted_text_are_the_prompts_that_the_model_read(explain
         ("gpt", {"answer": " won", "target": " won"}, "Pass only one"),
         ("bert", {"answer": " won"}, "is for a language model"),
         ("bert", {"template": "{}", "pairs": "won"}, "takes no pairs"),
-        ("gpt", {"baseline": "", "method": "gradients"}, "never part-way present"),
+        ("gpt", {"baseline": "", "method": "gradients"}, "method=.gradients."),
         ("gpt", {"baseline": "", "extras": {"weight": wx.PerStep([[1.0]])}}, "an entry for each token"),
     ],
 )

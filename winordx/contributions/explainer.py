@@ -373,7 +373,7 @@ def _padded_in_time(fields: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
         fields[name] = np.pad(fields[name], padding)
     return fields
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #21e47a4c
+# %% ../../nbs/12_contributions/08_explainer.ipynb #6027943b
 class Contributions(GameExplainer[Any]):
     """Say what one prediction rests on, in parts that add up.
 
@@ -597,17 +597,7 @@ class Contributions(GameExplainer[Any]):
         options: dict[str, Any] = {"method": method, "scale": scale, "target": target, "versus": versus}
         options |= {"budget": budget, "tol": tol, "interactions": interactions, "seed": seed}
         Contributions(len, **options)  # a bad option is refused before the model is loaded
-        prepared = prepare_texts(
-            model,
-            texts,
-            tokenizer=tokenizer,
-            by=by,
-            baseline=baseline,
-            pairs=pairs,
-            extras=extras,
-            template=template,
-            answer=answer,
-        )
+        prepared = prepare_texts(model, texts, tokenizer, by, baseline, pairs, extras, template, answer)
         for argument in ("target", "versus"):
             prepared.output_index(options[argument], argument)
         settings = options
@@ -623,7 +613,7 @@ class Contributions(GameExplainer[Any]):
         items: Iterable[Any],  # any objects, in their order
         *,
         labels: Iterable[Any] | None = None,  # a name for each item; by default its text
-        out: FilePath | None = None,  # a folder that keeps this function's answers, so that no second try pays again
+        out: FilePath | None = None,  # a folder for this one function's answers, so that no second try pays again
         method: str = "auto",  # or "exact", "mc"
         budget: int | None = None,  # the most lists to ask, repeats included; by default about 2,048, or 4 an item
         tol: float | None = None,  # stop once the largest standard error is this share of the largest score

@@ -33,7 +33,7 @@ from winordx.text.items import (
 from ..text.prompts import prepare_texts, with_prompts_counted
 from ..text.texts import Texts
 
-# %% ../../nbs/13_ordshap/08_text.ipynb #dbceb9f7
+# %% ../../nbs/13_ordshap/08_text.ipynb #8185b233
 @dataclass(frozen=True)
 class _IntoWords:
     "How texts are cut. The id of a series is the number of its text."
@@ -98,17 +98,7 @@ def explain_text(
     options: dict[str, Any] = {"method": method, "budget": budget, "tol": tol, "permutations": permutations}
     options |= {"placement": placement, "moves": moves, "interactions": interactions, "scale": scale, "seed": seed}
     OrdShap(len, **options)  # a bad option is refused before the model is loaded
-    prepared = prepare_texts(
-        model,
-        texts,
-        tokenizer=tokenizer,
-        by=by,
-        baseline=baseline,
-        pairs=pairs,
-        extras=extras,
-        template=template,
-        answer=answer,
-    )
+    prepared = prepare_texts(model, texts, tokenizer, by, baseline, pairs, extras, template, answer)
     settings = options
     if prepared.deletes:
         most = max(map(len, prepared.labels))
@@ -118,7 +108,7 @@ def explain_text(
     order = attribute_cut(explainer, prepared.inputs, _IntoWords(prepared), prepared.reference, progress)
     return with_prompts_counted(order, prepared, options)
 
-# %% ../../nbs/13_ordshap/08_text.ipynb #1c9188f0
+# %% ../../nbs/13_ordshap/08_text.ipynb #5dabe56d
 class _ItemOrdShap(Unprobed, OrdShap):
     "For a function of lists."
 
@@ -128,7 +118,7 @@ def explain_items(
     items: Iterable[Any],  # any objects, in their actual order
     *,
     labels: Iterable[Any] | None = None,  # a name for each item; by default its text
-    out: FilePath | None = None,  # a folder that keeps this function's answers, so that no second try pays again
+    out: FilePath | None = None,  # a folder for this one function's answers, so that no second try pays again
     method: str = "auto",  # or "exact", "mc" (Monte Carlo), "ls" (plain least squares, whose position is biased)
     budget: int | None = None,  # the most lists to ask, repeats included; by default about 2,048, or 200 an item
     tol: float | None = None,  # stop once the largest standard error is this fraction of the largest value

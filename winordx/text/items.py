@@ -6,7 +6,7 @@
 __all__ = ['Numbers', 'ListFunction', 'MOST_REPEATS', 'closed_up', 'deletable', 'Answers', 'count_lists', 'exact_if_affordable',
            'Items', 'Ledger', 'Unprobed', 'with_noise', 'ItemRun', 'explain_list', 'as_asked']
 
-# %% ../../nbs/11_text/02_items.ipynb #2bc84aa3
+# %% ../../nbs/11_text/02_items.ipynb #fe12aa12
 import json
 import math
 import warnings
@@ -31,11 +31,11 @@ from ..core.checks import PLAYERS, Progress, progress_bar, whole_number
 from ..core.inputs import Inputs, as_inputs
 from ..core.series import Array, numeric
 from ..core.storage import FilePath, digest, read, write
-from ..explainer.fingerprint import fingerprint, outline
+from ..explainer.fingerprint import Outline, fingerprint, outline
 from ..explainer.shards import RESULT_FILE, Plan, sole_writer
 from ..games.estimator import widened
 from ..games.explainer import PROBE_ROWS, GameExplainer
-from ..results.result import ArrayPath, R, series_arrays, with_arrays, with_meta
+from ..results.result import ArrayPath, R, Result, series_arrays, with_arrays, with_meta
 from .texts import Texts
 
 # %% ../../nbs/11_text/02_items.ipynb #780996e9
@@ -153,10 +153,17 @@ class Items:
     def __len__(self) -> int:
         return len(self.objects)
 
-# %% ../../nbs/11_text/02_items.ipynb #33a2478f
+# %% ../../nbs/11_text/02_items.ipynb #c2381c60
 ListFunction: TypeAlias = Callable[[list[list[Any]]], ArrayLike]
 _ANSWERS = "answers.jsonl"
-_ITEMS = "items.wx"
+_RECORD = "items.wx"
+
+
+def _leaves(part: Outline, path: str = "") -> set[str]:
+    "A short digest of each leaf of an outline, with its place."
+    if isinstance(part, str):
+        return {digest([path, part])[:16]}
+    return {leaf for place, each in enumerate(part) for leaf in _leaves(each, f"{path}/{place} of {len(part)}")}
 
 
 class Ledger:
@@ -177,6 +184,8 @@ class Ledger:
         self.answers: dict[Numbers, list[float]] = {}
         self.used: Counter[Numbers] = Counter()  # how many of each list's answers this run has needed
         self.on_answers = on_answers  # told of each call, for a progress bar
+        self.has_called = False
+        self.function_at_first: set[str] = set()
         if folder is not None:
             self._open(folder)
 
@@ -205,7 +214,17 @@ class Ledger:
         is_rounding = deviation <= min(1e-6 * np.abs(everything).max(), 1e-4 * np.ptp(everything))
         return 0.0 if is_rounding else deviation, freedom
 
+    def finish(self, result: Result) -> None:
+        "Keep `result` in the folder, and note those parts of the function that its calls did not change."
+        if self.folder is None:
+            return
+        result.save(self.folder / RESULT_FILE)
+        if self.has_called:
+            steady = sorted(self.function_at_first & _leaves(outline(self.function)))
+            write(self.folder / _RECORD, "items", read(self.folder / _RECORD)[1] | {"function": steady})
+
     def _call(self, lists: Sequence[Numbers]) -> list[float]:
+        self.has_called = True
         returned = self.function([[self.items.objects[number - 1] for number in key] for key in lists])
         answers = numeric("What function returns", returned)
         if answers.shape not in [(len(lists),), (len(lists), 1)]:
@@ -223,30 +242,30 @@ class Ledger:
                 file.writelines(f"\n{json.dumps(entry)}" for entry in answered)
 
     def _open(self, folder: Path) -> None:
-        content = fingerprint(self.items.outlines, self.items.outlines)
-        if not content.complete:
+        if not fingerprint(self.items.outlines, self.items.outlines).complete:
             raise TypeError(
                 "out= must know the items again, and some cannot be looked into, as an open connection cannot. "
                 "Pass their names as the items, and look them up in the function."
             )
-        code = outline(getattr(self.function, "__code__", type(self.function)))
-        ours = {"items": digest([self.items.outlines, self.items.numbers]), "code": digest(code)}
-        kept = read(folder / _ITEMS)[1] if (folder / _ITEMS).exists() or (folder / _ANSWERS).exists() else ours
-        if kept["items"] != ours["items"]:
+        self.function_at_first = _leaves(outline(self.function))
+        items = digest([self.items.outlines, self.items.numbers])
+        if not (folder / _ANSWERS).exists():
+            write(folder / _RECORD, "items", {"items": items, "function": []})
+            return
+        record = read(folder / _RECORD)[1]
+        if record["items"] != items:
             raise ValueError(f"{folder} holds the answers for other items. Use another folder for out=.")
-        if (folder / _ANSWERS).exists():
-            for line in (folder / _ANSWERS).read_bytes().splitlines():
-                with suppress(ValueError):
-                    numbers, answer = json.loads(line)
-                    self.answers.setdefault(tuple(numbers), []).append(answer)
+        for line in (folder / _ANSWERS).read_bytes().splitlines():
+            with suppress(ValueError):
+                numbers, answer = json.loads(line)
+                self.answers.setdefault(tuple(numbers), []).append(answer)
 
-        if kept["code"] != ours["code"] and (folder / RESULT_FILE).exists():
-            ends = [key for key in (closed_up(self.items.numbers), ()) if key in self.answers]
+        if not self.function_at_first.issuperset(record["function"]):
+            ends = [closed_up(self.items.numbers), ()]
             deviation, freedom = self.noise()
             slack = 8 * float(widened(deviation**2, freedom))
             if not np.allclose(self._call(ends), [self.answers[key][0] for key in ends], rtol=1e-5, atol=slack):
                 raise ValueError(f"{folder} holds the answers of another function. Use another folder for out=.")
-        write(folder / _ITEMS, "items", ours)
 
 # %% ../../nbs/11_text/02_items.ipynb #280ab047
 class Unprobed(GameExplainer[Any]):
@@ -277,7 +296,7 @@ def with_noise(result: R, of_noise: Sequence[R], deviation: float, errors: Mappi
             arrays[error] = np.sqrt(arrays[error] ** 2 + deviation**2 * missed)
     return with_arrays(result, arrays)
 
-# %% ../../nbs/11_text/02_items.ipynb #6df07eac
+# %% ../../nbs/11_text/02_items.ipynb #3827577e
 class ItemRun:
     "One explanation of a list of items."
 
@@ -345,14 +364,12 @@ def explain_list(
         batch_size = 64 if out is None else 1
     batch_size = whole_number("batch_size", batch_size)
     folder = None if out is None else Path(out).expanduser()
-    repeats = min(repeats, max(4, 2 ** len(items) // 4))
     lock = nullcontext() if folder is None else sole_writer(folder)
     with progress_bar(progress, options["budget"] or 0, "Asking", "lists") as bar, lock:
         ledger = Ledger(function, items, batch_size, folder, on_answers=bar.update)
         result = ItemRun(ledger, repeats, options["budget"], options["seed"]).result(explain, errors)
         result = with_meta(result, as_asked(options))
-        if folder is not None:
-            result.save(folder / RESULT_FILE)
+        ledger.finish(result)
     return result
 
 

@@ -236,7 +236,7 @@ def with_prompts_counted(result: R, texts: Texts, options: Mapping[str, Any]) ->
     result = with_arrays(result, series_arrays(result) | {("calls",): calls})
     return with_meta(result, as_asked(options) | {"probe_calls": 0})
 
-# %% ../../nbs/11_text/03_prompts.ipynb #a5f68035
+# %% ../../nbs/11_text/03_prompts.ipynb #394c487e
 def _classes(model: TextModel) -> tuple[str, ...] | None:
     if model.task in (None, "next token", "answer") or model.predictor.model.config.num_labels == 1:
         return None
@@ -256,7 +256,6 @@ def _stand_in(tokenizer: Any, baseline: str | None) -> str:
 def prepare_texts(
     model: Any,  # as for `load_text_model`
     texts: str | Sequence[str],
-    *,
     tokenizer: Any = None,
     by: str = "word",
     baseline: str | None = None,
