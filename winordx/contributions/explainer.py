@@ -373,7 +373,7 @@ def _padded_in_time(fields: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
         fields[name] = np.pad(fields[name], padding)
     return fields
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #6027943b
+# %% ../../nbs/12_contributions/08_explainer.ipynb #ab751b48
 class Contributions(GameExplainer[Any]):
     """Say what one prediction rests on, in parts that add up.
 
@@ -661,17 +661,7 @@ class Contributions(GameExplainer[Any]):
             ("_named", "errors"): ("_named", "scores"),
             ("_pairs", "errors"): ("_pairs", "effects"),
         }
-        return explain_list(
-            explain,
-            errors,
-            function,
-            listed,
-            repeats=repeats,
-            options=options,
-            batch_size=batch_size,
-            out=out,
-            progress=progress,
-        )
+        return explain_list(explain, errors, function, listed, repeats, options, batch_size, out, progress)
 
     def _attribute_texts(
         self, texts: Texts, progress: Progress, reserved: int | None = None

@@ -108,7 +108,7 @@ def explain_text(
     order = attribute_cut(explainer, prepared.inputs, _IntoWords(prepared), prepared.reference, progress)
     return with_prompts_counted(order, prepared, options)
 
-# %% ../../nbs/13_ordshap/08_text.ipynb #5dabe56d
+# %% ../../nbs/13_ordshap/08_text.ipynb #8f89ce17
 class _ItemOrdShap(Unprobed, OrdShap):
     "For a function of lists."
 
@@ -160,14 +160,4 @@ def explain_items(
 
     errors: dict[ArrayPath, ArrayPath] = {("_pairs", "errors"): ("_pairs", "effects")}
     errors |= {(f"{name}_se",): (name,) for name in ("value", "position", "placement", "order_effect")}
-    return explain_list(
-        explain,
-        errors,
-        function,
-        listed,
-        repeats=repeats,
-        options=options,
-        batch_size=batch_size,
-        out=out,
-        progress=progress,
-    )
+    return explain_list(explain, errors, function, listed, repeats, options, batch_size, out, progress)

@@ -296,7 +296,7 @@ def with_noise(result: R, of_noise: Sequence[R], deviation: float, errors: Mappi
             arrays[error] = np.sqrt(arrays[error] ** 2 + deviation**2 * missed)
     return with_arrays(result, arrays)
 
-# %% ../../nbs/11_text/02_items.ipynb #3827577e
+# %% ../../nbs/11_text/02_items.ipynb #7049a4c5
 class ItemRun:
     "One explanation of a list of items."
 
@@ -350,7 +350,6 @@ def explain_list(
     errors: Mapping[ArrayPath, ArrayPath],  # as for `with_noise`
     function: ListFunction,
     items: Items,
-    *,
     repeats: int,  # that the budget has room for, up to `MOST_REPEATS`
     options: Mapping[str, Any],  # as the user gave them
     batch_size: int | None,
