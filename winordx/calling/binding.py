@@ -60,7 +60,7 @@ from winordx.core.series import (
     to_numpy,
 )
 
-# %% ../../nbs/02_calling/04_binding.ipynb #862b9e03
+# %% ../../nbs/02_calling/04_binding.ipynb #fec9e030
 T = TypeVar("T")
 _MOST_HALVINGS = 17  # from the largest batch down to two rows
 
@@ -106,7 +106,8 @@ class BoundModel:
     def batch_rows(self, steps: int, features: int) -> int:
         "How many series of this size make a batch that is efficient, yet small in memory."
         outputs = self.outputs.size * (1 if self.spec.axes.time is None else steps)
-        rows = min(2**14 // steps, 2**21 // (steps * features), 2**23 // outputs)
+        added = getattr(self.module, "winordx_added_steps", 0)  # such as a template around a text
+        rows = min(2**14 // (steps + added), 2**21 // (steps * features), 2**23 // outputs)
         return max(2, max(4, rows if self.device.type == "cpu" else 16 * rows) >> self.halvings)
 
     def within_memory(self, work: Callable[[], T]) -> T:

@@ -120,7 +120,7 @@ def draw_series(account: Account, count: int) -> "Figure":
     _finish(figure, image, account, axes[-1, 0])
     return figure
 
-# %% ../../nbs/12_contributions/05_drawing.ipynb #cfc1ca83
+# %% ../../nbs/12_contributions/05_drawing.ipynb #25d6b708
 def draw_words(account: Account) -> "Figure":
     "A bar for each word or sentence, and for each extra."
     totals = [float(line.scores.sum()) for line in account.lines]
@@ -129,7 +129,7 @@ def draw_words(account: Account) -> "Figure":
     ax.set_yticks(range(len(totals)), [plain(textwrap.shorten(line.name, 60)) for line in account.lines])
     ax.set_ylim(len(totals) - 0.4, -0.6)
     ax.axvline(0, color="black", linewidth=0.6)
-    ax.set_xlabel(plain(f"contribution to the {account.quantity}"))
+    ax.set_xlabel(plain(f"contribution to the {account.quantity.removeprefix('the ')}"))
     return figure
 
 # %% ../../nbs/12_contributions/05_drawing.ipynb #67eca9aa

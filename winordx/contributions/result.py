@@ -28,7 +28,7 @@ from ..results.result import Result, by_series
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/12_contributions/06_result.ipynb #37a5b994
+# %% ../../nbs/12_contributions/06_result.ipynb #987a66d7
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ContributionExplanation(Explanation):
     """What each input added to one prediction of each series.
@@ -52,7 +52,7 @@ class ContributionExplanation(Explanation):
     at: Array = by_series()  # (series,): the step whose prediction is explained
     base: Array = by_series()  # (series,): the output with every scored input at its reference
     output: Array = by_series()  # (series,): the explained number
-    reference: Array = by_series()  # (series,): "mean", "samples", "given", "against" or "carried"
+    reference: Array = by_series()  # (series,): "mean", "samples", "given", "against", "carried" or "deleted"
     total_se: Array = by_series()  # (series, feature or group): the standard error of `signed.sum(1)`
     target: Array = by_series()  # (series,): the index of the explained output; -1 for a function of the outputs
     output_names: Array = by_series()  # (series,): its name
@@ -272,7 +272,7 @@ class ContributionExplanation(Explanation):
         kind, count = self.reference[series], self._references[series]
         some_stay = self.groups is not None and sum(map(len, self.groups.values())) < len(self.feature_names)
         if self.words is not None:
-            return "with the text hidden"
+            return f"with every {self.data.time_unit} deleted" if kind == "deleted" else "with the text hidden"
         if self.since is not None:
             then = moment(self.data, series, self.since[series])
             return f"had {'these groups not' if self.groups else 'nothing'} changed after {then}"
