@@ -62,6 +62,8 @@ website:
             contents: 12_contributions/*.ipynb
           - section: OrdShap
             contents: 13_ordshap/*.ipynb
+          - section: Forecasts
+            contents: 14_forecasts/*.ipynb
           - section: Baselines
             contents: 15_baselines/*.ipynb
           - section: Evaluation

@@ -185,3 +185,4 @@ def test_starting_loads_no_heavy_library(code):
     loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "torch" in loaded
     assert not loaded & {"matplotlib.pyplot", "captum", "transformers", "sklearn", "triton", "winordx.paper"}
+    assert not loaded & {"mlforecast", "darts", "chronos", "seaborn"}

@@ -15,7 +15,7 @@ from winordx.report import Report
 from winordx.winit.episodes import Episode, Episodes
 from winordx.winit.monitor import Monitor, Update
 
-PACKAGES = [wx, wx.baselines, wx.datasets, wx.evaluation, wx.models, wx.ordshap]
+PACKAGES = [wx, wx.baselines, wx.datasets, wx.evaluation, wx.models, wx.players, wx.ordshap]
 RETURNED = [ContributionExplanation, OutputContributions, Report, Episode, Episodes, Monitor, Update]
 PUBLIC = {thing.__name__: thing for thing in RETURNED} | {
     f"{package.__name__}.{name}": thing
@@ -64,7 +64,7 @@ def test_every_method_and_argument_is_described(name):
     bare = [
         f"{function.__name__}({argument})"
         for function in called
-        for argument, comment in docments(function, returns=False).items()
+        for argument, comment in docments(function, returns=False, args_kwargs=True).items()
         if argument != "self" and not comment
     ]
     assert not bare

@@ -185,6 +185,19 @@ def test_a_forecast_is_explained_for_one_horizon_and_variable():
     assert_allclose([report.contributions.output[0], report.ordshap.predictions[0]], 4 * x[2, -1, 1], atol=1e-5)
 
 
+def test_a_forecaster_is_shown_with_its_forecast_and_a_baseline_is_used():
+    x = series(6, 5) + np.float32([0, 50, 0])
+    forecaster = values(lambda x: x[:, -1:, 1] + torch.arange(4.0) * x[:, -1:, 0], context=5)
+    report = wx.explain(quick(forecaster, target=2), x, background=x, show=[0], baseline=[1.0, 7, 0])
+    assert_allclose([report.contributions.base[0], report.ordshap.base[0]], 9)
+    page = Parsed(report._repr_html_())
+    assert "a forecast, beside feature 1" in page.text and len(page.sources) == 5
+    assert "unfair" not in page.text and "Read this with care" not in page.text
+
+    report = wx.explain(quick(forecaster, target=0), x, background=x, show=[0], baseline="samples")
+    assert_allclose(report.contributions.base, x[:, -1, 1].mean(), rtol=1e-6)
+
+
 def test_the_page_says_when_another_reference_tells_another_story():
     background = np.tile([[[0.0, 1]], [[0, 1]], [[0, 1]], [[20, 1]]], (1, 2, 1))
     x = np.array([[[0, 1], [4.0, 3]], [[0, 1], [0, 300]]])

@@ -1,8 +1,9 @@
 """Explain sequence models: which observation mattered and when, and whether it was the value or the order."""
 
-from winordx import baselines, datasets, evaluation, models, ordshap
+from winordx import baselines, datasets, evaluation, models, ordshap, players
 from winordx.contributions.explainer import Contributions
 from winordx.evaluation.comparing import evaluate
+from winordx.forecasts.explainer import Forecasts
 from winordx.results.explanation import Explanation
 from winordx.results.result import VERSION
 from winordx.ordshap.explainer import OrdShap
@@ -14,4 +15,4 @@ from winordx.explainer.shards import load
 from winordx.winit.explainer import WinIT
 
 __version__ = VERSION
-__all__ = ["Contributions", "Explanation", "OrdShap", "OrderExplanation", "PerStep", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "explain", "load", "models", "ordshap"]
+__all__ = ["Contributions", "Explanation", "Forecasts", "OrdShap", "OrderExplanation", "PerStep", "Predictor", "WinIT", "baselines", "datasets", "evaluate", "evaluation", "explain", "load", "models", "ordshap", "players"]

@@ -60,7 +60,7 @@ from winordx.core.series import (
     to_numpy,
 )
 
-# %% ../../nbs/02_calling/04_binding.ipynb #fec9e030
+# %% ../../nbs/02_calling/04_binding.ipynb #5170e492
 T = TypeVar("T")
 _MOST_HALVINGS = 17  # from the largest batch down to two rows
 
@@ -108,6 +108,7 @@ class BoundModel:
         outputs = self.outputs.size * (1 if self.spec.axes.time is None else steps)
         added = getattr(self.module, "winordx_added_steps", 0)  # such as a template around a text
         rows = min(2**14 // (steps + added), 2**21 // (steps * features), 2**23 // outputs)
+        rows *= getattr(self.module, "winordx_batch_factor", 1)  # for a model whose every call costs much
         return max(2, max(4, rows if self.device.type == "cpu" else 16 * rows) >> self.halvings)
 
     def within_memory(self, work: Callable[[], T]) -> T:

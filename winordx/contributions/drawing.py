@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['draw_waterfall', 'draw_series', 'draw_words', 'Forecast', 'draw_forecast', 'draw_map']
 
-# %% ../../nbs/12_contributions/05_drawing.ipynb #36f9bf78
+# %% ../../nbs/12_contributions/05_drawing.ipynb #bc8dd16d
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,20 +13,21 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from .account import Account, Line, number, percent
+from .account import Account, Line, apart, number, percent
 from ..core.series import Array
-from ..results.plots import BLUE, DIVERGING, GREY, RED, canvas, heat_map, label_times, plain
+from ..results.plots import BLUE, DIVERGING, GREEN, GREY, RED, canvas, heat_map, label_times, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.image import AxesImage
 
-# %% ../../nbs/12_contributions/05_drawing.ipynb #97dd25c6
+# %% ../../nbs/12_contributions/05_drawing.ipynb #cb4e1c8f
 def _level(account: Account, value: float) -> str:
+    value = value if abs(value) > 1e-12 * abs(account.output - account.base) else 0  # parts leave some rounding
     if account.scale == "log-odds" and account.versus_name is None:
         return f"{number(value)} ({percent(float(expit(value)))})"
-    return number(value)
+    return number(value) if account.origin is None else apart(value, account.base + account.output - value)
 
 
 def _draw_bars(ax: "Axes", base: float, contributions: Array) -> None:
@@ -50,7 +51,8 @@ def draw_waterfall(account: Account, rows: int) -> "Figure":
     bars = [(account.describe(stretch), stretch.contribution) for stretch in shown]
     if rest := account.rest(shown):
         bars.append(("all else", rest))
-    labels = [f"base, {account.reference_name}", *(label for label, _ in bars), "prediction"]
+    last = "prediction" if account.origin is None else f"as forecast at {account.origin}"
+    labels = [f"{'base, ' * (not account.is_revision)}{account.reference_name}", *(label for label, _ in bars), last]
     levels = {0: account.base, len(bars) + 1: account.output}
     if account.earlier is not None:
         labels.insert(0, f"prediction at {account.earlier[0]}")
@@ -67,10 +69,11 @@ def draw_waterfall(account: Account, rows: int) -> "Figure":
     ax.set_yticks(range(min(levels), len(bars) + 2), [plain(textwrap.fill(label, 70, max_lines=2)) for label in labels])
     ax.set_ylim(len(bars) + 1.6, min(levels) - 0.6)
     ax.set_xlabel(plain(account.quantity))
-    ax.set_title(plain(f"Why this prediction, in series {account.data.ids[account.series]}"), loc="left")
+    question = "Why the forecast changed" if account.is_revision else "Why this prediction"
+    ax.set_title(plain(f"{question}, in series {account.data.ids[account.series]}"), loc="left")
     return figure
 
-# %% ../../nbs/12_contributions/05_drawing.ipynb #4ffe2e82
+# %% ../../nbs/12_contributions/05_drawing.ipynb #64c217b2
 def _draw_line(ax: "Axes", line: Line, limit: float, first: int = 0) -> "AxesImage":
     "`line` over its scores, with its first place at `first`."
     places = first + np.arange(len(line.scores))
@@ -81,6 +84,8 @@ def _draw_line(ax: "Axes", line: Line, limit: float, first: int = 0) -> "AxesIma
         ax.plot(places, line.values, color="black", linewidth=1, drawstyle="steps-mid" if is_stepped else "default")
         if line.measured is not None:
             ax.plot(places[line.measured], line.values[line.measured], ".", color="black", markersize=4)
+        if line.expected is not None:
+            ax.plot(places, line.expected, ":", color=GREY, linewidth=1, label="expected")
         ax.margins(y=0.2)
     heights = ax.get_ylim()
     extent = (places[0] - 0.5, places[-1] + 0.5, *heights)
@@ -108,7 +113,7 @@ def _finish(figure: "Figure", image: "AxesImage", account: Account, bottom: "Axe
     figure.align_ylabels()
     figure.colorbar(image, ax=figure.axes, label="contribution", aspect=30, pad=0.02)
     title = f"Series {account.data.ids[account.series]}, {account.quantity}: {_level(account, account.output)}"
-    figure.axes[0].set_title(plain(title), loc="left")
+    figure.axes[0].set_title(plain(textwrap.fill(title, 75)), loc="left")
 
 
 def draw_series(account: Account, count: int) -> "Figure":
@@ -132,20 +137,23 @@ def draw_words(account: Account) -> "Figure":
     ax.set_xlabel(plain(f"contribution to the {account.quantity.removeprefix('the ')}"))
     return figure
 
-# %% ../../nbs/12_contributions/05_drawing.ipynb #67eca9aa
+# %% ../../nbs/12_contributions/05_drawing.ipynb #04a65f63
 class Forecast(NamedTuple):
     "What a forecaster said about one variable."
 
     values: Array  # (horizon,)
-    explained: int  # the horizon whose contributions are shown
+    explained: int | Array  # the horizon whose contributions are shown, or those whose sum is
     first_step: int  # the step that the first value stands for
     same_units: bool  # whether it is known to be in the units of its history
+    lower: Array | None = None  # (horizon,): where the width of an interval is explained, its other end
+    actuals: Array | None = None  # (horizon,): what then happened
 
 
 def _draw_forecast_line(ax: "Axes", forecast: Forecast) -> None:
     steps = forecast.first_step + np.arange(len(forecast.values))
     if forecast.same_units:
-        both = [*ax.get_ylim(), forecast.values.min(), forecast.values.max()]
+        paths = [path for path in (forecast.values, forecast.lower, forecast.actuals) if path is not None]
+        both = [*ax.get_ylim(), np.nanmin(paths), np.nanmax(paths)]
         margin = 0.05 * np.ptp(both)
         ax.set_ylim(min(both) - margin, max(both) + margin)
         left, right, _, _ = ax.images[0].get_extent()
@@ -154,8 +162,12 @@ def _draw_forecast_line(ax: "Axes", forecast: Forecast) -> None:
         ax = ax.twinx()
         ax.spines["top"].set_visible(False)
         ax.set_ylabel("forecast")
-    ax.plot(steps, forecast.values, ".--", color="black", linewidth=1)
+    ax.plot(steps, forecast.values, ".--", color="black", linewidth=1, label="forecast")
     ax.plot(steps[forecast.explained], forecast.values[forecast.explained], "D", color=RED, markersize=7)
+    if forecast.lower is not None:
+        ax.fill_between(steps, forecast.lower, forecast.values, color=RED, alpha=0.15, linewidth=0)
+    if forecast.actuals is not None and np.isfinite(forecast.actuals).any():
+        ax.plot(steps, forecast.actuals, color=GREEN, linewidth=1.2, label="actual")
 
 
 def draw_forecast(account: Account, history: Line, forecast: Forecast, count: int) -> "Figure":
@@ -170,6 +182,10 @@ def draw_forecast(account: Account, history: Line, forecast: Forecast, count: in
         image = _draw_line(ax, line, _colour_limit(lines), 0 if line.axis == "time" else forecast.first_step)
         ax.axvline(forecast.first_step - 0.5, color=GREY, linewidth=0.8)
     _draw_forecast_line(axes[0, 0], forecast)
+    if account.origin is not None:
+        handles, labels = axes[0, 0].get_legend_handles_labels()
+        labels[0] = "expected" if account.is_revision else "usual"
+        figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
     _finish(figure, image, account, axes[-1, 0])
     axes[0, 0].set_xlim(-0.5, max(len(history.scores), forecast.first_step + horizon) - 0.5)
     return figure

@@ -6,12 +6,13 @@
 __all__ = ['METHODS', 'Window', 'Arguments', 'References', 'is_fair', 'Grouping', 'OneSeries', 'default_budget', 'Solution',
            'ShapleySolver', 'fewest_to_cross']
 
-# %% ../../nbs/12_contributions/07_solving.ipynb #c8290df2
+# %% ../../nbs/12_contributions/07_solving.ipynb #b0d9d2b9
 import warnings
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ..calling.binding import BoundModel
+from ..calling.predictor import argument_names
 from .account import Account
 from .calls import ByCalls
 from .gradients import ByGradients, UnusableGradients
@@ -136,7 +138,7 @@ def is_fair(readout: Readout, raw: Tensor) -> bool:
     classes = [output.target for output in readout.outputs if output.function is None]
     return not (kind.exclusive and kind.size >= 3 and (kind.predictions(raw[0])[classes] > 0.5).any())
 
-# %% ../../nbs/12_contributions/07_solving.ipynb #98c5d33d
+# %% ../../nbs/12_contributions/07_solving.ipynb #68c49e90
 @dataclass(frozen=True, eq=False)
 class Grouping:
     "How the numbers of every series are gathered into players. By default they are cells."
@@ -197,7 +199,10 @@ class OneSeries:
             is_code = np.broadcast_to(grouping.codes.get(X, False), features)
             codes = {int(feature): names[feature] for feature in np.flatnonzero(is_code)}
             steps = slice(max(self.first, int(self.series.data.real.argmax())), self.last + 1)
-            players = as_added_parts(self.real, per_step, grouping.parts, self.reference.arrays[X], steps, codes)
+            takes_names = "feature_names" in argument_names(grouping.parts)
+            function: Any = grouping.parts
+            function = partial(function, feature_names=names) if takes_names else function
+            players = as_added_parts(self.real, per_step, function, self.reference.arrays[X], steps, codes)
         elif grouping.label_names is not None and self.arguments.labels is not None:
             players = by_labels(self.real, per_step, self.arguments.labels[:length], grouping.label_names)
         else:

@@ -115,7 +115,7 @@ def instability(why: ContributionExplanation, other: ContributionExplanation, se
     first, second = number(changed.first, "+"), number(changed.second, "+")
     return f"With another {cause}, {changed.name} contributes {second} instead of {first}."
 
-# %% ../../nbs/17_report/00_checking.ipynb #cc3b65cf
+# %% ../../nbs/17_report/00_checking.ipynb #94c4eca3
 def _medians(background: Split, fitted: Contributions) -> Array:
     "Each feature's median. A feature of codes, or one that was never measured, keeps its reference."
     sample = background[:: ceil_div(background.x.size, 2**24)]
@@ -133,7 +133,8 @@ def doubts(
 ) -> list[list[str]]:
     "For each series of `why`, what changes materially under another seed or reference."
     settings = {**fitted.settings, "seed": fitted.seed + 1}
-    other_seed = explain(Contributions(fitted.predictor, **settings))
+    baseline = fitted.reference_kind if fitted.reference_kind in ("mean", "samples") else fitted.baseline
+    other_seed = explain(Contributions(fitted.predictor, baseline=baseline, **settings))
     sentences = [[instability(why, other_seed, series)] for series in range(len(why))]
     at_the_mean = np.flatnonzero(why.reference == "mean")
     if len(at_the_mean):

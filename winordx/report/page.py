@@ -78,13 +78,28 @@ def _top_rows(exp: Explanation, series: int) -> list[list[str]]:
         rows.append(row)
     return rows
 
-# %% ../../nbs/17_report/01_page.ipynb #608c762a
+# %% ../../nbs/17_report/01_page.ipynb #aca5b6f7
 def _order_effect(order: OrderExplanation, place: int) -> str | None:
     rounding = 1e-6 * max(abs(order.predictions[place]), abs(order.base[place]))
     is_clear = abs(order.order_effect[place]) > 1.96 * order.order_effect_se[place] + rounding
     return number(order.order_effect[place], "+") if is_clear else None
 
-# %% ../../nbs/17_report/01_page.ipynb #1287759a
+
+def _forecast(why: ContributionExplanation, place: int) -> dict[str, str] | None:
+    "The picture of the forecast, if the model is a regression with one prediction of several steps."
+    shape = why.meta["output_shape"]
+    if why.meta["output"] != "values" or why.meta["per_step"] or len(shape) not in (1, 2) or shape[0] == 1:
+        return None
+    step = why.at[place]
+    forecast = why.predictions[place, step].reshape(shape[0], -1)
+    variable = int(why.target[place]) % forecast.shape[1]
+    distances = np.nan_to_num(np.abs(why.x[place, step] - forecast[0, variable]), nan=np.inf)
+    feature = variable if forecast.shape[1] == len(distances) else int(distances.argmin())
+    line = next((line for line, members in enumerate((why.groups or {}).values()) if feature in members), 0)
+    history = why.names[line if why.groups else feature]
+    return {"figure": _embedded(why.plot_forecast(place, history=history)), "history": history}
+
+# %% ../../nbs/17_report/01_page.ipynb #6f059379
 def _section(findings: Findings, place: int) -> dict[str, Any]:
     "What the template needs for the series at this `place` among those shown."
     why = findings.contributions
@@ -99,6 +114,8 @@ def _section(findings: Findings, place: int) -> dict[str, Any]:
         "waterfall": _embedded(why.waterfall(place)),
         "reference": account_of(why, place).reference_name,
         "at_the_mean": why.reference[place] == "mean",
+        "baseline_given": why.meta["asked_baseline"] != "fair",
+        "forecast": _forecast(why, place),
         "doubts": findings.doubts[place],
         "reads_ahead": bool(why.signed[place, step + 1 :].any()),
         "episodes": [str(episode) for episode in findings.episodes if episode.series == series],

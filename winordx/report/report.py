@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['E', 'Report', 'explain']
 
-# %% ../../nbs/17_report/02_report.ipynb #7765cec2
+# %% ../../nbs/17_report/02_report.ipynb #c2273abc
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from ..contributions.result import ContributionExplanation
 from ..core.checks import Progress, ceil_div, position, require_memory
 from ..core.features import Categories, learn_categories
 from ..core.inputs import Inputs, refilled
-from ..core.series import Array, Series, as_fitted, check_values, default_names
+from ..core.series import Array, Series, Split, as_fitted, check_values, default_names
 from ..core.storage import FilePath, replacing
 from ..explainer.base import Explainer, extra_forms, require_room_for_one
 from ..models.generators import GRUGenerator
@@ -36,10 +36,15 @@ from ..results.explanation import Explanation
 from ..winit.episodes import Episodes
 from ..winit.explainer import WinIT
 
-# %% ../../nbs/17_report/02_report.ipynb #7c299c5c
+# %% ../../nbs/17_report/02_report.ipynb #54fcae53
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    "What `explain` found. It shows as a page in a notebook."
+    """What `explain` found. It shows as a page in a notebook, and its parts are ordinary results.
+
+    Example:
+        >>> report = wx.explain(wx.WinIT(model, generator="carry"), test[:1], background=train)
+        >>> report.to_html("report.html")
+    """
 
     _findings: Findings
 
@@ -79,7 +84,7 @@ class Report:
 
     def to_html(
         self,
-        path: FilePath,
+        path: FilePath,  # of the file; missing folders are made
         *,
         notes: Sequence[str] = (),  # plain sentences for the top, such as what the model is and how well it does
     ) -> None:
@@ -88,7 +93,7 @@ class Report:
         with replacing(path) as partial:
             partial.write_text(page, encoding="utf-8")
 
-# %% ../../nbs/17_report/02_report.ipynb #441c830a
+# %% ../../nbs/17_report/02_report.ipynb #b829f219
 E = TypeVar("E", bound=Explainer[Any])
 
 
@@ -103,6 +108,7 @@ class _Request:
     shown: list[int]
     at: int | None
     target: Target | None
+    baseline: Any
     seed: int
     progress: Progress
 
@@ -176,7 +182,7 @@ def _fitted_winit(given: WinIT | None, request: _Request) -> WinIT:
     winit = WinIT(request.predictor, window=window, generator=generator, target=request.target, seed=request.seed)
     return request.fit(winit)
 
-# %% ../../nbs/17_report/02_report.ipynb #c0c30b6f
+# %% ../../nbs/17_report/02_report.ipynb #a74f2e16
 def _steps_read(inputs: Inputs, ends: Array, context: int | None) -> Inputs:
     "What the prediction at the step before each of `ends` reads."
     data = inputs.data
@@ -197,11 +203,13 @@ def _steps_read(inputs: Inputs, ends: Array, context: int | None) -> Inputs:
 
 def _order(request: _Request, ends: Array) -> OrderExplanation:
     inputs = _steps_read(request.inputs[request.shown], ends, request.predictor.context)
-    ordshap = request.fit(OrdShap(request.predictor, target=request.target, seed=request.seed))
+    is_flat = not isinstance(request.baseline, str | Split) and np.ndim(request.baseline) < 2
+    baseline = request.baseline if is_flat else None
+    ordshap = request.fit(OrdShap(request.predictor, baseline=baseline, target=request.target, seed=request.seed))
     block = ceil_div(int(inputs.data.lengths.max()), 8)
     return ordshap.attribute(inputs.data, extras=inputs.marked_extras(), block=block, progress=request.progress)
 
-# %% ../../nbs/17_report/02_report.ipynb #0a665770
+# %% ../../nbs/17_report/02_report.ipynb #10b62250
 def _gather(request: _Request, given: WinIT | None) -> Findings:
     inputs = request.inputs
     shown = inputs[request.shown]
@@ -212,7 +220,9 @@ def _gather(request: _Request, given: WinIT | None) -> Findings:
         return request.fit(explainer).attribute(shown.data, extras=shown.marked_extras(), at=at, progress=progress)
 
     groups = None if given is None else given.settings["groups"]
-    contributions = Contributions(request.predictor, target=request.target, groups=groups, seed=request.seed)
+    contributions = Contributions(
+        request.predictor, baseline=request.baseline, target=request.target, groups=groups, seed=request.seed
+    )
     why = contributions_by(contributions)
 
     winit = _fitted_winit(given, request)
@@ -241,7 +251,7 @@ def _each_warning_once() -> Iterator[None]:
         for warning in {str(warning.message): warning for warning in caught}.values():
             warnings.warn(warning.message, stacklevel=4)
 
-# %% ../../nbs/17_report/02_report.ipynb #392d7fe5
+# %% ../../nbs/17_report/02_report.ipynb #22f84036
 def explain(
     model: Any,  # a model, a `Predictor`, or a `WinIT` with settings of your own
     x: Series,  # (series, time, feature)
@@ -250,15 +260,25 @@ def explain(
     show: Sequence[int] | None = None,  # the series to show in full, by their place in `x`; by default the first three
     at: int | None = None,  # explain only the prediction at this step
     target: Target | None = None,  # the output to explain: an index, a class's name, or (horizon, variable)
-    lengths: ArrayLike | None = None,
+    baseline: Any = None,  # what a prediction is compared with, as for `Contributions`; None for the mean, if fair
+    lengths: ArrayLike | None = None,  # (series,): the real steps, if `x` is padded at the end; None for all
     extras: Mapping[str, Any] | None = None,  # the model's further inputs, for the series in `x`
     background_extras: Mapping[str, Any] | None = None,  # those for `background`; what is given here gets a score
     categorical: Iterable[Any] | None = None,  # the features or extras that hold codes
-    feature_names: Sequence[str] | None = None,
-    seed: int = 0,
-    progress: Progress = "auto",
+    feature_names: Sequence[str] | None = None,  # by default those of `x`, or of `background`
+    seed: int = 0,  # of the sampling, and of the generator's training
+    progress: Progress = "auto",  # bars: True, False, or "auto" for slow work only
 ) -> Report:
-    "Explain `x` with Contributions, WinIT and OrdShap."
+    """Explain `x` with Contributions, WinIT and OrdShap, on one page.
+
+    Choose it for a first look at a model, or to send to a colleague. The `Report` shows itself in a notebook. For a
+    forecaster, name the horizon with `target=`, and the page draws the forecast. To go from a table, use `Forecasts`.
+
+    Example:
+        >>> report = wx.explain(wx.WinIT(model, generator="carry"), test[:1], background=train, baseline=0.0)
+        >>> len(report.contributions)
+        1
+    """
     given = model if isinstance(model, WinIT) else None
     predictor = as_predictor(model) if given is None else given.predictor
     with _each_warning_once():
@@ -276,6 +296,7 @@ def explain(
             shown=_shown_series(show, len(inputs)),
             at=at,
             target=check_target(target),
+            baseline=baseline,
             seed=seed,
             progress=progress,
         )

@@ -97,7 +97,7 @@ def heat_map(
         ax.figure.colorbar(image, cax=ax.inset_axes((1.015, 0, 0.02, 1)), label=label)
     return image
 
-# %% ../../nbs/03_results/00_plots.ipynb #74ded142
+# %% ../../nbs/03_results/00_plots.ipynb #d8f8ec36
 def when(data: Split, series: Array | int, steps: Array) -> dict[str, Any]:
     "The column `when` for some steps, if `data` has times."
     if data.times is None:
@@ -122,7 +122,8 @@ def moment(data: Split, series: int, step: int) -> str:
         return f"{data.time_unit} {step}"
     time = when(data, series, np.array([step]))["when"][0]
     if isinstance(time, pd.Timestamp):
-        return time.strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00").removesuffix(" 00:00")
+        words = time.strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00").removesuffix(" 00:00")
+        return f"{words} {time.tzname()}" if time.fold else words  # the clocks went back, and this is its second time
     if isinstance(time, pd.Timedelta):
         return str(time).removeprefix("0 days ")
     return f"time {_short_time(time, data.times[series, : data.lengths[series]])}"

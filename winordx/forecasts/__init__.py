@@ -1,0 +1,3 @@
+"""All of it is private."""
+
+__all__: list[str] = []
