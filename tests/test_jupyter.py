@@ -15,6 +15,7 @@ NAME = "<b>from $5 to $9</b>"
 SETUP = f"""
 import sys
 import numpy as np
+import pandas as pd
 import winordx as wx
 
 x = np.random.default_rng(0).normal(size=(10, 6, 2))
@@ -23,9 +24,13 @@ model = wx.Predictor(lambda x: x.cumsum(1).sum(2), output="logits")
 winit = wx.WinIT(model, generator="carry", window=2)
 exp = winit.attribute(data.train)
 order = wx.OrdShap(model, baseline=0.0).attribute(data.train[:2], block=3, per_feature=True)
-why = wx.Contributions(model, baseline=0.0).attribute(data.train[:2])
+why = wx.Contributions(model, baseline=0.0, interactions=3).attribute(data.train[:2])
 forecaster = wx.Predictor(lambda x: 2 * x[:, -3:], output="values", per_step=False)
 forecast = wx.Contributions(forecaster, baseline=0.0, target=(0, 0)).attribute(data.train[:1])
+outputs = wx.Contributions(forecaster, baseline=0.0).attribute_outputs(data.train[:1])
+load = pd.DataFrame(dict(zone="north", time=range(60), load=x[..., 0].ravel()))
+forecasts = wx.Forecasts(lambda x: x[:, -2:, 0], load, id="zone", time="time", value="load", context=4, horizon=2)
+backtest = forecasts.backtest([40, 45, 50], ahead=1, progress=False)
 episodes = winit.episodes(exp)
 table = wx.evaluate(model, data.train, dict(WinIT=exp), k=2, strategies=["std"])
 assert "matplotlib.pyplot" not in sys.modules  # so that the first plot is what starts the backend
@@ -41,6 +46,11 @@ PLOTS = [
     "order.plot_summary()",
     "why.waterfall()",
     "why.plot()",
+    "why.plot_interactions()",
+    "why.plot_beeswarm()",
+    "why.plot_dependence('pulse')",
+    "backtest.plot_backtest('north')",
+    "outputs.plot()",
     "forecast.plot_forecast()",
     "wx.evaluation.plot(table)",
 ]
