@@ -24,6 +24,7 @@ model = wx.Predictor(lambda x: x.cumsum(1).sum(2), output="logits")
 winit = wx.WinIT(model, generator="carry", window=2)
 exp = winit.attribute(data.train)
 order = wx.OrdShap(model, baseline=0.0).attribute(data.train[:2], block=3, per_feature=True)
+moved = wx.OrdShap(model, baseline=0.0, moves=True, interactions=3).attribute(data.train[:1], block=2)
 why = wx.Contributions(model, baseline=0.0, interactions=3).attribute(data.train[:2])
 forecaster = wx.Predictor(lambda x: 2 * x[:, -3:], output="values", per_step=False)
 forecast = wx.Contributions(forecaster, baseline=0.0, target=(0, 0)).attribute(data.train[:1])
@@ -44,6 +45,8 @@ PLOTS = [
     "order.plot_places()",
     "order.plot_scatter()",
     "order.plot_summary()",
+    "moved.plot_moves(0)",
+    "moved.plot_interactions(0)",
     "why.waterfall()",
     "why.plot()",
     "why.plot_interactions()",
