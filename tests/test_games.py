@@ -194,11 +194,11 @@ def test_below_one_round_straight_lines_are_exact_and_an_order_blind_game_has_no
     assert_allclose([*blind.position, blind.order_effect], 0, atol=1e-9)
 
 
-def test_tol_refines_stratified_walks():
+def test_tol_refines_below_one_round():
     game, gamma = closed_form_game(120, seed=0)
     first = solve(game, tol=0.5)
     refined = solve(game, tol=first.value_se.max() / abs(first.value).max() / 1.5)
-    assert refined.estimator == "stratified mc" and refined.calls > first.calls
+    assert refined.estimator == "adaptive mc" and refined.calls > first.calls
     assert np.square(refined.value - gamma.mean(1)).sum() < np.square(first.value - gamma.mean(1)).sum()
     assert (abs(refined.value - gamma.mean(1)) <= 1.96 * refined.value_se).mean() >= 0.9
 

@@ -6,7 +6,7 @@
 __all__ = ['METHODS', 'Window', 'Arguments', 'References', 'is_fair', 'Grouping', 'OneSeries', 'default_budget', 'Solution',
            'ShapleySolver', 'fewest_to_cross']
 
-# %% ../../nbs/12_contributions/07_solving.ipynb #b0d9d2b9
+# %% ../../nbs/12_contributions/07_solving.ipynb #804f19b8
 import warnings
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from ..calling.binding import BoundModel
 from ..calling.predictor import argument_names
 from .account import Account
 from .calls import ByCalls
-from .gradients import ByGradients, UnusableGradients
+from .gradients import ByGradients
 from winordx.contributions.sampling import (
     Enumeration,
     Interactions,
@@ -38,7 +38,7 @@ from ..core.inputs import Batch, Inputs
 from ..core.series import Array
 from ..core.storage import digest
 from ..games.estimator import MOST_FOR_EXACT, ROOM_FOR_TOL
-from ..games.model_game import ModelGame
+from ..games.model_game import ModelGame, UnusableGradients
 from ..games.players import NOBODY, PartsFunction, Players, X, arrays_of, as_added_parts, by_labels, in_blocks
 from ..games.readout import Readout
 from ..games.references import Reference, held_since, reference_of, sample_arrays

@@ -16,7 +16,7 @@ from scipy.special import comb
 from ..core.checks import ceil_div, whole_number
 from ..core.series import Array, numeric
 
-# %% ../../nbs/10_games/00_game.ipynb #0cb54b06
+# %% ../../nbs/10_games/00_game.ipynb #821c049b
 class Game:
     """An output that depends on which players are present, and on their places.
 
@@ -68,6 +68,11 @@ class Game:
     def ends(self) -> Array:
         "(2, outputs): the output with nobody present, which is the base, and with everybody in the actual order."
         return self.values(np.repeat([[False], [True]], self.players, axis=1))
+
+    @cached_property
+    def twins(self) -> Array:
+        "(players,): a number that players share if they are known to be interchangeable."
+        return np.arange(self.players)
 
     def _checked_values(self, present: Array, place: Array) -> Array:
         rows = len(present)

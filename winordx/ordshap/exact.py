@@ -6,7 +6,7 @@
 __all__ = ['TOY_PLAYERS', 'TOY', 'literal_gamma', 'summary_weights', 'line_sizes', 'Precedence', 'Estimate', 'above_base',
            'OrderEstimator', 'afresh', 'run_estimator', 'exact_calls', 'exact_cases', 'AllOrders']
 
-# %% ../../nbs/13_ordshap/01_exact.ipynb #88ac77ca
+# %% ../../nbs/13_ordshap/01_exact.ipynb #484759e8
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.checks import Progress
 from ..core.series import Array
 from ..games.estimator import Estimator, allow_for_unseen
 from ..games.game import Game, all_coalitions
@@ -62,7 +63,7 @@ def line_sizes(value: Array, position: Array, places: int) -> Array:
     "How large a player is: the root mean square, over the places, of the line that value and position describe."
     return np.hypot(value, position * np.sqrt((places**2 - 1) / 12))
 
-# %% ../../nbs/13_ordshap/01_exact.ipynb #0714bb5d
+# %% ../../nbs/13_ordshap/01_exact.ipynb #4bab86a3
 class Precedence(NamedTuple):
     "What the order within each pair of some players is worth."
 
@@ -94,13 +95,14 @@ class Estimate:
     empty: float  # the output with nobody present
     full: float  # the output with everybody, in the actual order
     calls: int  # rows given to the game
-    estimator: str  # "exact", "mc", "stratified mc", "ls" or "corrected ls"
+    estimator: str  # "exact", "mc", "stratified mc", "adaptive mc", "gradients", "ls" or "corrected ls"
     placement: Array | None = None  # (players,): each one's share of the order effect; None unless it was asked for
     placement_se: Array | None = None  # (players,)
+    no_gradients: str | None = None  # why they were not used, where they would have helped
     moves: Array | None = None  # (players, places): the output with that player moved there; from `OrdShap` only
     pairs: Precedence | None = None  # "a before b" among the largest players; from `OrdShap` only
 
-# %% ../../nbs/13_ordshap/01_exact.ipynb #2baaf117
+# %% ../../nbs/13_ordshap/01_exact.ipynb #bca46ebe
 def above_base(game: Game, present: Array, place: Array) -> Array:
     "(rows,): the output of each case, less that with nobody present."
     return (game.values(present, place) - game.ends[0])[:, 0]
@@ -120,6 +122,7 @@ class OrderEstimator(Estimator[Estimate]):
         if len(self.base) != 1:
             raise ValueError(f"The game must return one number for each row, but returns {len(self.base)}.")
         self.orders = orders
+        self.progress: Progress = False  # whether long work between the calls may show a bar
 
     @classmethod
     @abstractmethod

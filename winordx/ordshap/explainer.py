@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['moving_players', 'check_times', 'Cutting', 'leaves_trace', 'less_the_trace', 'SeriesPlan', 'OrdShap', 'attribute_cut']
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #024e8546
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #f7125706
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -34,7 +34,7 @@ from .result import PLAYER_SCORES, OrderExplanation, Solved, gather
 from .solving import Price, Solver, default_budget
 from ..results.plots import moment
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #5a4ff821
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #d890a22b
 def moving_players(
     blocks: Array,  # (time,): the block of each step, rising from 0; -1 in padding
     columns: Array | None = None,  # (feature,): which of a block's players owns each, or -1; by default there is one
@@ -77,7 +77,7 @@ def check_times(times: Any, data: Split) -> Array:
         ranks[series, steps] = np.unique(real, return_inverse=True)[1]
     return ranks
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #0b44031a
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #0e9f6ce3
 class Cutting(Protocol):
     "A way to cut series into players, and the words for them."
 
@@ -136,7 +136,7 @@ class _IntoBlocks:
     def meta(self, solved: Sequence[Solved]) -> dict[str, Any]:
         return {"block": self.block, "per_feature": self.per_feature, "tokens": self.tokens}
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #331e95bb
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #23a6b01f
 def leaves_trace(inputs: Inputs, series: int, players: Players) -> bool:
     "Whether the steps of a series may still differ from each other once all players are removed."
     real = np.flatnonzero(inputs.data[series].real)
@@ -158,9 +158,11 @@ def less_the_trace(game: Game) -> Game:
         with_players, with_nobody = np.reshape(game.function(*_and_nobody(present, place)), (2, -1))
         return with_players - with_nobody + game.ends[0]
 
-    return Game(corrected, game.players, units=game.units)
+    without_trace = Game(corrected, game.players, units=game.units)
+    without_trace.twins = game.twins
+    return without_trace
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #0bcb526a
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #c614d568
 _MOST_ROWS_AHEAD = 2**13  # of one game, which is well within what it remembers
 
 
@@ -186,14 +188,17 @@ class SeriesPlan:
             self.price = Price(2 * len(stand_ins), PROBE_ROWS + 2 + 2 * len(stand_ins))
         self.schedule = solver.schedule(self.outline, self.price)
         self.most_rows = self.schedule.rows(self.price)
-        self.is_adaptive = solver.tol is not None and self.schedule.estimator is not AllOrders
+        self.is_adaptive = self.schedule.estimator is not AllOrders
 
-    def on(self, model: BoundModel, target: int, scale: str = "output") -> ModelGame:
-        "The game itself, for one of the model's outputs."
+    def on(self, model: BoundModel, target: int, scale: str = "output", codes: Collection[int] = ()) -> ModelGame:
+        "The game itself, for one of the model's outputs. `codes` are the features that were declared to hold some."
         series = self.inputs[self.series : self.series + 1]
         reference = reference_of("given", series, {X: self.stand_ins})
         readout = Readout(model.outputs, [Output("the output", scale_name(model.outputs, scale), target)])
-        return ModelGame(model, series, self.players, reference, readout, absent_matter=self.outline.absent_matter)
+        is_code = np.isin(np.arange(self.stand_ins.shape[2]), list(codes)) | (self.stand_ins.dtype.kind != "f")
+        coded = {X: is_code} if is_code.any() else None
+        absent_matter = self.outline.absent_matter
+        return ModelGame(model, series, self.players, reference, readout, codes=coded, absent_matter=absent_matter)
 
     def rows_ahead(self, game: ModelGame) -> Rows:
         "The rows that the model is sure to be asked: the game's two ends, and all of a small enumeration."
@@ -204,26 +209,32 @@ class SeriesPlan:
             present, place = map(np.concatenate, zip((present, place), cases))
         return game.rows_for(present, place)
 
-    def solve(self, game: ModelGame) -> Estimate:
+    def solve(self, game: ModelGame, progress: Progress = False) -> Estimate:
         "The answer to the game from `on`."
         steps = self.inputs.data.x[self.series, : self.inputs.data.lengths[self.series]]
         rng = series_rng(self.solver.seed, steps)
         if not self.has_trace:
-            return self.solver.solve(game, rng, self.price)
+            return self.solver.solve(game, rng, self.price, progress=progress)
 
-        estimate = self.solver.solve(less_the_trace(game), rng, self.price, actual=game)
+        estimate = self.solver.solve(less_the_trace(game), rng, self.price, actual=game, progress=progress)
         owners = np.broadcast_to(self.players.owners[X], steps.shape)[~np.isnan(steps)]
         has_data = np.isin(np.arange(game.players), owners)
         computed = [name for name in PLAYER_SCORES if getattr(estimate, name) is not None]
         zeroed: dict[str, Any] = {name: np.where(has_data, getattr(estimate, name), 0) for name in computed}
         return replace(estimate, **zeroed, order_effect=estimate.order_effect + estimate.value[~has_data].sum())
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #7b55ca71
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #503cac9d
 _BATCHES_IN_A_WAVE = 8
 
 
 def _solve_wave(
-    model: BoundModel, inputs: Inputs, plans: Sequence[SeriesPlan], target: int | None, scale: str
+    model: BoundModel,
+    inputs: Inputs,
+    plans: Sequence[SeriesPlan],
+    target: int | None,
+    scale: str,
+    codes: Collection[int],
+    progress: Progress,
 ) -> list[tuple[Estimate, int, int]]:
     "For each series of `inputs`, its estimate, its target, and the rows that the model was given."
     fixed = model.outputs.fixed_target(target)
@@ -233,11 +244,11 @@ def _solve_wave(
     else:
         targets = [fixed] * len(inputs)
 
-    games = [plan.on(model, index, scale) for plan, index in zip(plans, targets)]
+    games = [plan.on(model, index, scale, codes) for plan, index in zip(plans, targets)]
     ahead = [(game, plan.rows_ahead(game)) for plan, game in zip(plans, games) if not plan.is_adaptive]
     if ahead:
         ask_together(ahead)
-    estimates = [plan.solve(game) for plan, game in zip(plans, games)]
+    estimates = [plan.solve(game, progress) for plan, game in zip(plans, games)]
     return list(zip(estimates, targets, [game.rows + 2 * (fixed is None) for game in games]))
 
 # %% ../../nbs/13_ordshap/07_explainer.ipynb #d845948f
@@ -257,14 +268,15 @@ def _warn_of_surprises(predictor: Predictor, reference: Array) -> None:
             stacklevel=3,
         )
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #c6179201
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #e1f78ce4
 class OrdShap(GameExplainer[OrderExplanation]):
     """Say whether each step mattered for its value, or for its place in the order.
 
     Players (steps, or blocks of them) are removed and moved, and each gets two numbers with error bars: `value`, what
-    it adds on average over all places, and `position`, how much more it adds for each place later. The model is only
-    called, so it can be anything. Up to five players are exact, and more take about 200 calls each. Use `Contributions`
-    to ask what a prediction rests on with nothing moved, and `WinIT` to ask when the news came.
+    it adds on average over all places, and `position`, how much more it adds for each place later. The model can be
+    anything. Up to five players are exact. More take about 200 calls each, and a long series under a PyTorch model is
+    solved from its gradients. `moves` and `interactions` ask about order directly. Use `Contributions` to ask what a
+    prediction rests on with nothing moved, and `WinIT` to ask when the news came.
 
     Example:
         >>> order = wx.OrdShap(model).fit(train).attribute(test[:1], block=3)
@@ -279,8 +291,8 @@ class OrdShap(GameExplainer[OrderExplanation]):
         self,
         model: Any,  # a model, or a `Predictor`
         *,
-        method: str = "auto",  # or "exact", "mc" (Monte Carlo), "ls" (plain least squares, whose position is biased)
-        budget: int | None = None,  # the most model rows for each series; by default as in `solve`, for each reference
+        method: str = "auto",  # or "exact", "gradients", "mc" (Monte Carlo), "ls" (least squares: a biased position)
+        budget: int | None = None,  # the most rows for each series (3 with gradients); by default as in `solve`
         tol: float | None = None,  # stop once the largest standard error is this fraction of the largest value
         permutations: int | None = None,  # orders for each coalition in a regression (2); makes "auto" use regression
         baseline: Any = None,  # a number or token, (D,), (T, D) or (K, T, D); by default the mean from `fit`
@@ -337,6 +349,13 @@ class OrdShap(GameExplainer[OrderExplanation]):
         plan = self._plan(inputs, int(data.lengths.argmax()), cutting, reference, flat)
         return self._run(inputs, plan, n_jobs, out, progress, cutting=cutting, reference=reference)
 
+    def _attribute_cut(
+        self, inputs: Inputs, cutting: Cutting, reference: Array, progress: Progress
+    ) -> OrderExplanation:
+        largest = int(np.argmax([len(cutting.labels(inputs.data, series)) for series in range(len(inputs))]))
+        plan = self._plan(inputs, largest, cutting, reference, flat=True)
+        return self._run(inputs, plan, None, None, progress, cutting=cutting, reference=reference)
+
     def _plan(self, inputs: Inputs, largest: int, cutting: Cutting, reference: Array, flat: bool) -> Plan:
         "What the call needs, judged by the series with the most players. Raises if the budget is too small for it."
         game = SeriesPlan(self._solver, inputs, largest, cutting.players(inputs, largest), reference).outline
@@ -364,7 +383,10 @@ class OrdShap(GameExplainer[OrderExplanation]):
         with progress_bar(progress, int(planned.sum()), "OrdShap", "calls") as bar:
             model.counter.on_rows = bar.update
             for wave in equal_lengths(data, wave_size):
-                answers = _solve_wave(model, inputs[wave], [plans[row] for row in wave], target, self._scale)
+                its_plans = [plans[row] for row in wave]
+                answers = _solve_wave(
+                    model, inputs[wave], its_plans, target, self._scale, self.categories_.codes, progress
+                )
                 for row, (estimate, index, rows) in zip(wave.tolist(), answers):
                     name = cutting.output_name(model, index) or ""
                     by_series[row] = Solved(plans[row].players, cutting.labels(data, row), estimate, index, name, rows)
@@ -384,6 +406,4 @@ def attribute_cut(
     explainer: OrdShap, inputs: Inputs, cutting: Cutting, reference: Array, progress: Progress
 ) -> OrderExplanation:
     "`attribute` for tokens that bring their own players and reference, as texts do."
-    largest = int(np.argmax([len(cutting.labels(inputs.data, series)) for series in range(len(inputs))]))
-    plan = explainer._plan(inputs, largest, cutting, reference, flat=True)
-    return explainer._run(inputs, plan, None, None, progress, cutting=cutting, reference=reference)
+    return explainer._attribute_cut(inputs, cutting, reference, progress)

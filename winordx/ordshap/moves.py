@@ -61,7 +61,7 @@ def _swaps(game: Game, a: int, b: int, samples: int, rng: np.random.Generator) -
     a_first, b_first = with_everybody(game, place.reshape(-1, game.places)).reshape(2, -1)
     return a_first - b_first
 
-# %% ../../nbs/13_ordshap/04_moves.ipynb #a43f24dd
+# %% ../../nbs/13_ordshap/04_moves.ipynb #859c758d
 _FEWEST_SWAPS = 8
 _USUAL_SWAPS = 64
 _FEW_ORDERS = 720  # are always tried, unless a budget forbids it
@@ -91,4 +91,6 @@ def precedence(game: Game, estimate: Estimate, players: int, calls: int, rng: np
         largest_effect = max(np.abs(swaps).max(), sizes.max())
         effects[a, b], errors[a, b] = swaps.mean(0), allow_for_unseen(error_of_mean(swaps), largest_effect, count)
     effects[b, a], errors[b, a] = -effects[a, b], errors[a, b]
-    return Precedence(largest, effects[np.ix_(unit_of, unit_of)], errors[np.ix_(unit_of, unit_of)])
+    effects, errors = effects[np.ix_(unit_of, unit_of)], errors[np.ix_(unit_of, unit_of)]
+    are_twins = np.equal.outer(game.twins[largest], game.twins[largest])  # swapping those changes no input
+    return Precedence(largest, effects * ~are_twins + 0, errors * ~are_twins)

@@ -192,7 +192,7 @@ def shaded_text(table: pd.DataFrame, title: str) -> Html:
         key += " A score within its noise has no colour."
     return Html(f'<div class="{NO_MATH}"><b>{escape(title)}</b><table>{rows}</table><small>{key}</small></div>')
 
-# %% ../../nbs/13_ordshap/06_result.ipynb #dc36b2c9
+# %% ../../nbs/13_ordshap/06_result.ipynb #26c7bf2b
 PLAYER_SCORES = ("value", "position", "value_se", "position_se", "placement", "placement_se")
 
 
@@ -384,6 +384,7 @@ class OrderExplanation(Result):
         positions = within_noise(self.position, self.position_se).sum()
         count = (self._places >= 0).sum()
         noise = f"\n  within their noise: {values:,} of {count:,} values, and {positions:,} positions"
+        noise += "; a larger budget= would tell more" * int(values > count / 2)
         return (
             f"OrderExplanation by OrdShap({self.meta['estimator']})\n"
             f"  {len(self)} series, up to {self.value.shape[1]} players and {self.calls.max():,} calls each\n"
@@ -484,7 +485,7 @@ class OrderExplanation(Result):
         prediction, base, values, order_effect = (format(term, style) for term in terms)
         return f"prediction {prediction} = base {base} + values {values} + order effect {order_effect}"
 
-# %% ../../nbs/13_ordshap/06_result.ipynb #ee06d108
+# %% ../../nbs/13_ordshap/06_result.ipynb #fe0a4046
 class Solved(NamedTuple):
     "One series' game, and its answer."
 
@@ -526,9 +527,11 @@ def gather(
         scores["_pairs"] = {name: _padded(parts) for name, parts in arrays.items()}
     names = [series.target_name for series in solved]
     estimators = ", ".join(sorted({estimate.estimator for estimate in estimates}))
+    reasons = [estimate.no_gradients for estimate in estimates if estimate.no_gradients]
+    skipped = {"skipped": {"gradients": reasons[0]}} if reasons else {}
     return OrderExplanation(
         data=data,
-        meta={"method": "OrdShap", "estimator": estimators, **meta},
+        meta={"method": "OrdShap", "estimator": estimators, **skipped, **meta},
         **scores,
         gamma=gamma,
         order_effect=np.array([estimate.order_effect for estimate in estimates]),
