@@ -17,7 +17,10 @@ EXPORTING = [path for path in NOTEBOOKS if "#| default_exp" in path.read_text(en
 FOR_READING = [path for path in NOTEBOOKS if path not in EXPORTING]
 FIGURES = [path for path in FOR_READING if path.parent.name == "20_figures"]
 TUTORIALS = [path for path in FOR_READING if path.parent.name == "00_tutorials"]
-SMALL_SIZES = {"04_icu_mortality": {"EPOCHS": 1, "GENERATOR_EPOCHS": 1, "STAYS": 8}}
+SMALL_SIZES = {
+    "04_icu_mortality": {"EPOCHS": 1, "GENERATOR_EPOCHS": 1, "STAYS": 8},
+    "13_icu_events": {"EPOCHS": 1, "STAYS": 300},
+}
 SKIPPED = re.compile(r"^#\| ?(slow|eval: ?false)", re.MULTILINE)
 
 

@@ -6,7 +6,7 @@
 __all__ = ['T', 'BoundModel', 'static_extras', 'inputs_for', 'RefusesMissing', 'check_unmarked', 'with_lengths_placed', 'bind',
            'check_missing', 'model_failure', 'with_gradients', 'gradient_rows']
 
-# %% ../../nbs/02_calling/04_binding.ipynb #52d86dcb
+# %% ../../nbs/02_calling/04_binding.ipynb #082adf78
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -58,6 +58,7 @@ from winordx.core.series import (
     first_cell,
     series_where,
     to_numpy,
+    token_names,
 )
 
 # %% ../../nbs/02_calling/04_binding.ipynb #5170e492
@@ -446,7 +447,34 @@ def with_lengths_placed(caller: Caller, inputs: Inputs) -> Caller:
         return replace(caller, form=replace(caller.form, lengths_on_device="device" in str(error)))
     return caller
 
-# %% ../../nbs/02_calling/04_binding.ipynb #38ae3daf
+# %% ../../nbs/02_calling/04_binding.ipynb #086c381c
+def _probe_either_shape(caller: Caller, inputs: Inputs, steps: int | None) -> CallSpec:
+    "A split's tokens are (series, time, 1), while most models of tokens take (series, time)."
+    try:
+        return probe(with_lengths_placed(caller, inputs), inputs, steps)
+    except ValueError as error:
+        if caller.form.tokens and not caller.form.flat and inputs.data.x.shape[2] == 1:
+            with suppress(ValueError):
+                flat = replace(caller, form=replace(caller.form, flat=True))
+                return probe(with_lengths_placed(flat, inputs), inputs, steps)
+        raise error
+
+
+@contextmanager
+def _naming_unknown_tokens(module: Any, data: Split) -> Iterator[None]:
+    try:
+        yield
+    except (IndexError, ValueError) as error:
+        sizes = [layer.num_embeddings for layer in modules_behind(module) if isinstance(layer, nn.Embedding)]
+        is_lookup = isinstance(error, IndexError) or isinstance(error.__cause__, IndexError)
+        if not (is_lookup and sizes and data.x.dtype.kind in "iu") or (token := data.x[data.real].max()) < max(sizes):
+            raise
+        raise ValueError(
+            f"x holds the unknown code {token_names(data, np.array([token]))[0]!r}: the model knows the tokens 0 to "
+            f"{max(sizes) - 1}. Number the events by the vocabulary that it was trained with."
+        ) from error
+
+
 @contextmanager
 def bind(
     predictor: Predictor,
@@ -462,12 +490,12 @@ def bind(
     lengths_as = lengths_argument(predictor, module)
     _check_fit_together(predictor, inputs, lengths_as)
 
-    with borrowed(module, device):
+    with borrowed(module, device), _naming_unknown_tokens(module, inputs.data):
         form = InputForm(dtype=dtype, tokens=tokens, flat=flat)
         state = Snapshot(modules_behind(module)) if spec is None or spec.stateful else None
         caller = Caller(predictor, module, device, form, lengths_as, state)
         if spec is None:
-            spec = probe(with_lengths_placed(caller, inputs), inputs, steps)
+            spec = _probe_either_shape(caller, inputs, steps)
             spec = replace(spec, form=_own_form(BoundModel(caller, spec), inputs))
             _try_missing(BoundModel(caller, spec), inputs, series_where(inputs.data, np.isnan))
             spec = replace(spec, probe_rows=caller.counter.rows)

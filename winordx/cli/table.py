@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['classifier_score', 'regression_score', 'save_figure', 'explain_table', 'listed_names', 'explain']
 
-# %% ../../nbs/19_cli/00_table.ipynb #8fa48c15
+# %% ../../nbs/19_cli/00_table.ipynb #03979661
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ from ..core.series import Array, Split
 from ..datasets.dataset import Dataset, real_labels
 from ..models.classifiers import SavedModel, batch_size_for, labelled_outputs
 from ..models.table_model import outputs_for, trained_table_model
-from ..report.report import Report
+from ..report.report import Report, cohort_of
 from ..tables.cells import MOST_CLASSES, trimmed
 from ..tables.files import read_table
 from ..tables.frames import ColumnNames, Table
@@ -30,13 +30,15 @@ from ..tables.frames import ColumnNames, Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/19_cli/00_table.ipynb #1df84c2a
+# %% ../../nbs/19_cli/00_table.ipynb #abde9c1f
 def _read(path: str, names: ColumnNames, encoding: str, decimal: str, **options: Any) -> Dataset:
-    "The standardised series in a table file."
-    is_wide = names.variable is None
+    "The standardised series, or the events, in a table file."
+    is_wide = names.variable is None and names.code is None
     columns = [*names.roles.values()]
     if is_wide:
         columns += [*(names.features or ()), *names.static, *names.categorical]
+    elif names.code is not None:
+        columns += names.static
     needed = [str(name) for name in dict.fromkeys(columns)]
     df, separator = read_table(Path(path), needed, encoding or None, is_wide and names.features is None)
     if names.id is not None:
@@ -45,7 +47,10 @@ def _read(path: str, names: ColumnNames, encoding: str, decimal: str, **options:
     mark = decimal or None
     if separator == ";":
         mark = Table(df, names).decimal(mark, point_is_usual=False)
-    data = wx.datasets.from_frame(df, **asdict(names), standardise=True, decimal=mark, **options)
+    given = {role: name for role, name in asdict(names).items() if name is not None}
+    if names.code is not None:
+        return wx.datasets.from_events(df, **given, decimal=mark, **options)
+    data = wx.datasets.from_frame(df, **given, standardise=True, decimal=mark, **options)
     for name in data.categories:
         if name not in {*(names.features or ()), *names.static, *names.categorical}:
             warnings.warn(
@@ -82,7 +87,7 @@ def _with_task(data: Dataset, label: str, declared_classes: bool) -> Dataset:
 
     return replace(data, train=numbered(data.train), test=numbered(data.test))
 
-# %% ../../nbs/19_cli/00_table.ipynb #8faf19cf
+# %% ../../nbs/19_cli/00_table.ipynb #591e161f
 def _inputs_in_words(data: Dataset, names: list[str]) -> str:
     return ", ".join(f"{name} (categories)" if name in data.categories else name for name in names)
 
@@ -90,7 +95,11 @@ def _inputs_in_words(data: Dataset, names: list[str]) -> str:
 def _describe(data: Dataset, label: str) -> None:
     train = data.train
     features = _inputs_in_words(data, list(data.feature_names))
-    print(f"{len(train) + len(data.test)} series of up to {train.x.shape[1]} steps. Features: {features}.")
+    holds = f"Features: {features}."
+    if train.vocabulary is not None:
+        kinds = train.vocabulary[1:]
+        holds = f"{len(kinds)} kinds of event: {'; '.join(kinds[:20])}{'; ...' if len(kinds) > 20 else '.'}"
+    print(f"{len(train) + len(data.test)} series of up to {train.x.shape[1]} {train.time_unit}s. {holds}")
     if data.static is not None:
         print(f"Static: {_inputs_in_words(data, list(data.static.columns))}.")
     if train.classes is None:
@@ -127,7 +136,7 @@ def regression_score(predictions: Array, labels: Array, training_mean: float, se
     score = f"a root mean squared error of {error:.3g} (always the training mean: {guessing_error:.3g})"
     return f"On {series} held-out series the model has {score}.{_POOR if error > 0.95 * guessing_error else ''}"
 
-# %% ../../nbs/19_cli/00_table.ipynb #c4ce698c
+# %% ../../nbs/19_cli/00_table.ipynb #2d0c2963
 _BYTES_A_TRAINED_STEP = 4_000  # the gates and states that a GRU keeps for its gradient
 _BYTES_A_SCORE = 200  # the results, and the table of them that is written
 
@@ -150,7 +159,7 @@ def _check_size(data: Dataset) -> None:
 
 def _trained(data: Dataset, epochs: int, seed: int, progress: bool) -> SavedModel:
     classes = data.train.classes
-    if classes is None or data.categories or data.static is not None:
+    if classes is None or data.categories or data.static is not None or data.train.vocabulary:
         n_classes = None if classes is None else len(classes)
         return trained_table_model(data, n_classes, epochs=epochs, seed=seed, progress=progress)
     batch_size = batch_size_for(data.train)
@@ -179,7 +188,7 @@ def _held_out(model: SavedModel, data: Dataset) -> tuple[str, Array]:
         interest = np.maximum.reduceat(interest, np.cumsum(test.lengths) - test.lengths)
     return score, interest
 
-# %% ../../nbs/19_cli/00_table.ipynb #cc10a77f
+# %% ../../nbs/19_cli/00_table.ipynb #3ca144b0
 def save_figure(figure: "Figure", path: Path) -> None:
     "Write `figure` to a file, and close it."
     import matplotlib.pyplot as plt
@@ -196,8 +205,8 @@ def _write(report: Report, model: SavedModel, out: Path, score: str, quantity: s
     report.to_html(out / "report.html", notes=[about, score])
     save_figure(report.contributions.waterfall(0, name=quantity), out / "waterfall.png")
     report.contributions.save(out / "contributions.wx")
-    report.winit.to_csv(out / "scores.csv")
-    report.winit.save(out / "explanation.wx")
+    cohort_of(report).to_csv(out / "scores.csv")
+    cohort_of(report).save(out / "explanation.wx")
     model.save(out / "model.wx")
     print(f"Wrote report.html, waterfall.png, contributions.wx, scores.csv, explanation.wx and model.wx to {out}")
 
@@ -244,7 +253,7 @@ def explain_table(
     )
     _write(report, model, out, score, quantity=label if data.train.classes is None else None)
 
-# %% ../../nbs/19_cli/00_table.ipynb #e3a850a2
+# %% ../../nbs/19_cli/00_table.ipynb #c26dd1bb
 def listed_names(listed: str) -> tuple[str, ...]:
     "The names in an option that separates them by commas."
     return tuple(name for name in map(trimmed, listed.split(",")) if name)
@@ -263,7 +272,7 @@ def explain(
     label: str = "",  # the column to predict: classes, or a quantity (required)
     features: str = "",  # the features, separated by commas; by default all other columns
     variable: str = "",  # in a long table: the column that names the feature
-    value: str = "",  # in a long table: the column that holds its value
+    value: str = "",  # in a long table, or one of events: the column that holds its value
     step: str = "",  # resample to this spacing: a number, or for dates a length such as 1h
     repeated: str = "",  # how to combine rows of one time: mean, sum, min, max, first or last; or keep them all
     decimal: str = "",  # a point or a comma, where the file leaves it in doubt
@@ -274,6 +283,8 @@ def explain(
     static: str = "",  # the columns with one value for each series, such as age, separated by commas
     categorical: str = "",  # the columns whose numbers are codes, such as ward, separated by commas
     window: int = 0,  # cut a long recording into series of so many steps; without --id, its end is held out
+    event: str = "",  # in a log with a row for each event: the column that says what happened
+    bins: int = 4,  # with --event and --value: the most bins for each code's numbers
 ) -> None:
     "Train a model on a table of series, and write a report on it."
     if not ((id or window) and time and label):
@@ -281,18 +292,18 @@ def explain(
     chosen = listed_names(features) or None
     declared = listed_names(categorical)
     statics = listed_names(static)
-    names = ColumnNames(id or None, time, label, variable or None, value or None, chosen, statics, declared)
+    for_grids = {"features": features, "variable": variable, "step": step, "repeated": repeated, "window": window}
+    if event and (idle := [option for option, given in for_grids.items() if given]):
+        raise ValueError(f"--event makes each row one event of its --id, so --{idle[0]} has no use. Leave it out.")
+    if bins != 4 and not (event and value):
+        raise ValueError("--bins divides the values of events. Name their columns with --event and --value.")
+    names = ColumnNames(
+        id or None, time, label, variable or None, value or None, chosen, statics, declared, event or None
+    )
     is_day_first = one_of("--dayfirst", dayfirst.lower(), ("true", "false")) == "true" if dayfirst else None
+    options: dict[str, Any] = {"step": _step(step), "window": window or None, "repeated": repeated or None}
     data = _read(
-        path,
-        names,
-        encoding,
-        decimal,
-        step=_step(step),
-        window=window or None,
-        repeated=repeated or None,
-        dayfirst=is_day_first,
-        seed=seed,
+        path, names, encoding, decimal, dayfirst=is_day_first, seed=seed, **{"bins": bins} if event else options
     )
     Path(out).mkdir(parents=True, exist_ok=True)
     explain_table(data, Path(out), seed, label=label, declared_classes=label in declared)

@@ -20,7 +20,7 @@ from scipy.special import expit
 from ..core.series import Array, Split
 from ..results.plots import moment, when
 
-# %% ../../nbs/12_contributions/04_account.ipynb #260f55d6
+# %% ../../nbs/12_contributions/04_account.ipynb #6d23e1ae
 @dataclass(frozen=True, eq=False)
 class Line:
     "One input of one series, along its places."
@@ -32,6 +32,7 @@ class Line:
     axis: str | None = "time"  # what the places are: "time", "entries" of an extra, or None for a single place
     unit: str = ""
     codes: Sequence[str] | None = None  # if the values are codes: their names, or () where those are not known
+    is_events: bool = False  # whether those codes are tokens or letters, which name the players
     measured: Array | None = None  # (places,): False where a value was carried forward or filled in
     block: int = 1  # places in each player
     first: int = 0  # the step of its first place; a forecast's known future begins after the series
@@ -63,6 +64,14 @@ class Stretch(NamedTuple):
     def known_values(self) -> Array:
         values = np.zeros(0) if self.line.values is None else self.line.values[self.places].astype(float)
         return values[~np.isnan(values)]
+
+    @property
+    def events(self) -> str:
+        "In a line of events: its first few, by name."
+        names = [(self.line.codes or ())[int(code)] for code in self.known_values]
+        if len(set(names)) == 1:
+            return names[0]
+        return " ".join(names[:6]) + " …" * (len(names) > 6)
 
     @property
     def swings(self) -> bool:
@@ -157,7 +166,7 @@ class Outlook(NamedTuple):
         "What the explained number turned out to be. The width of an interval never does."
         return float(self.actuals[self.horizons].sum()) if self.quantiles.sum() else np.nan
 
-# %% ../../nbs/12_contributions/04_account.ipynb #ddd43960
+# %% ../../nbs/12_contributions/04_account.ipynb #53ddca4f
 @dataclass(frozen=True, eq=False)
 class Account:
     "All that tables, pictures and sentences need to know about one series."
@@ -235,19 +244,24 @@ class Account:
         if self.data.times is None:
             return f"{self.data.time_unit}s {start} to {end}"
         first = self._moment(start)
+        if first == self._moment(end):
+            return f"{end - start + 1} at {first}"
         last = self._moment(end).removeprefix("time ")
         day, _, hour = last.partition(" ")
         return f"{first} to {hour if hour and first.startswith(f'{day} ') else last}"
 
     def name(self, player: Stretch) -> str:
-        "Such as 'pulse, hour 3'."
-        return player.line.name if player.line.axis is None else f"{player.line.name}, {self.where(player)}"
+        "Such as 'pulse, hour 3', or 'sepsis, day 2'."
+        what = player.events if player.line.is_events else player.line.name
+        return what if player.line.axis is None else f"{what}, {self.where(player)}"
 
     def describe(self, stretch: Stretch) -> str:
         "Such as 'pulse = 128 bpm (mean of hours 3 to 9)'."
         line, value, known = stretch.line, stretch.value, stretch.known_values
         what = line.name
-        if isinstance(value, str):
+        if line.is_events:
+            what += f" = {stretch.events}"
+        elif isinstance(value, str):
             what += f" = {value}"
         elif line.expected is not None and line.codes is None:
             expected = line.expected[stretch.places].mean()
@@ -284,7 +298,7 @@ class Account:
         if self.origin is not None:
             for name, steps in [("when", starts), ("until", ends)]:
                 table[name] = pd.Series(when(self.data, self.series, steps)["when"]).where(is_placed)
-        table["value"] = [stretch.value for stretch in stretches]
+        table["value"] = [stretch.events if stretch.line.is_events else stretch.value for stretch in stretches]
         if self.data.units is not None:
             table["unit"] = [stretch.line.unit for stretch in stretches]
         table["contribution"] = np.array([stretch.contribution for stretch in stretches], float)

@@ -162,7 +162,7 @@ def _checked_outputs(outputs: Any) -> dict[Any, Any] | None:
         for name, output in outputs.items()
     }
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #a546bc30
+# %% ../../nbs/12_contributions/08_explainer.ipynb #8f1e35b6
 class _Started(NamedTuple):
     "A series whose game is ready."
 
@@ -316,6 +316,11 @@ class Call:
             later = slice(one.last + 1, one.window.stop)
             shared_errors[name][later] = one.differs[name][later, ..., None] * game.rounding
         columns = self.grouping.columns
+        if self.grouping.letters:
+            columns, bits = None, one.real[X].astype(float)[..., None]
+            shares = np.where(bits.sum(1, keepdims=True) == 1, bits, 1 / bits.shape[1])  # a blank step has no letter
+            for shared in (shared_scores, shared_errors):
+                shared[X] = shares * shared[X].sum(1, keepdims=True)
         membership = None if columns is None else np.arange(columns.max() + 1)[:, None] == columns
         signed, se = (
             array[X] if membership is None else membership @ array[X] for array in (shared_scores, shared_errors)
@@ -324,6 +329,9 @@ class Call:
 
         first_line = len(players.names) or signed.shape[1]  # of the extras
         fields["total_se"] = line_errors[:first_line].T
+        if self.grouping.letters:
+            first_line = len(players.names) or 1
+            fields["_letters"], fields["total_se"] = True, se.sum(0).T  # an upper bound
         if players.names:
             fields["labels"] = np.array(players.names)
             fields["_named/count"] = first_line
@@ -373,7 +381,7 @@ def _padded_in_time(fields: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
         fields[name] = np.pad(fields[name], padding)
     return fields
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #e115ee64
+# %% ../../nbs/12_contributions/08_explainer.ipynb #3c6615a2
 class Contributions(GameExplainer[Any]):
     """Say what one prediction rests on, in parts that add up.
 
@@ -451,7 +459,7 @@ class Contributions(GameExplainer[Any]):
 
         Labels in `players` have the shape (time,), (time, feature), (series, time, 1) or that of `x`, and the cells
         with one label are one player. A function gets one series' distance from its reference, (time, feature), and
-        returns a dict of named parts in that shape.
+        returns a dict of named parts in that shape. By default a player is a cell, or in one-hot input a letter.
 
         Example:
             >>> halves = ["early"] * 6 + ["late"] * 6
@@ -547,7 +555,10 @@ class Contributions(GameExplainer[Any]):
         kind = str(why.reference[series])
         references = self._references(inputs, tokens, flat, kind, samples)
         label_names = None if arguments.labels is None else [line.name for line in account.lines]
-        grouping = replace(self._grouping(inputs, tokens), block=block, label_names=label_names, parts=players)
+        grouping = self._grouping(inputs, tokens)
+        if account.lines[0].is_events and len(why.feature_names) > 1:
+            grouping = grouping.of_letters(len(why.feature_names))
+        grouping = replace(grouping, block=block, label_names=label_names, parts=players)
         with bind(self.predictor, inputs, tokens, flat) as model:
             versus = model.target_index(self.versus, "versus")
             output = Output("", scale_name(model.outputs, self.scale), int(why.target[series]), versus)
@@ -711,7 +722,7 @@ class Contributions(GameExplainer[Any]):
             return References(kind, extra_means=self.extra_means_)
         if kind == "samples" and self.samples_ is None:
             raise ValueError("The references are to be training series. Call .fit(train_x) first.")
-        stand_ins = None if kind == "samples" else self._stand_ins(inputs.data, tokens, flat)
+        stand_ins = None if kind == "samples" else self._stand_ins(inputs.data, tokens, flat, kind == "removed")
         drawn = None if self.samples_ is None else self.samples_[:samples]
         return References(kind, stand_ins, self.extra_means_, drawn, self.reference_)
 
@@ -731,6 +742,8 @@ class Contributions(GameExplainer[Any]):
         data = inputs.data
         tokens = takes_tokens(self.predictor, self.baseline, data, flat)
         kind = self.reference_kind if Arguments.of(inputs).since is None else "carried"
+        if kind == "fair" and self._removes_events(data, tokens):
+            kind = "removed"
         if against is not None:
             if kind == "carried":
                 raise ValueError("since= and against= both say what the reference is. Pass only one.")
@@ -747,9 +760,10 @@ class Contributions(GameExplainer[Any]):
                 stacklevel=3,
             )
 
-        grouping = replace(
-            self._grouping(inputs, tokens), block=None if block is None else whole_number("block", block)
-        )
+        grouping = self._grouping(inputs, tokens)
+        if self.groups is None and (players is None or isinstance(players, str)) and self._has_letters(data):
+            grouping = grouping.of_letters(data.x.shape[2])
+        grouping = replace(grouping, block=None if block is None else whole_number("block", block))
         if players is not None and (block is not None or self.groups is not None):
             raise ValueError("players= says who the players are, and so do block= and groups=. Pass only players=.")
         if callable(players):
@@ -885,7 +899,7 @@ def _kind_of_players(call: Call, blocks: Array) -> str:
         return "parts"
     if call.grouping.label_names is not None:
         return "labels"
-    return ", ".join(np.unique(np.where(blocks > 1, "blocks", "cells")))
+    return ", ".join(np.unique(np.where(blocks > 1, "blocks", "letters" if call.grouping.letters else "cells")))
 
 
 def _warn_of_empty_answers(arrays: Mapping[str, Array], only_labels: bool) -> None:

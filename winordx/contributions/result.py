@@ -6,7 +6,7 @@
 __all__ = ['BY_OUTPUT', 'ContributionExplanation', 'account_of', 'inputs_behind', 'OutputContributions', 'with_outlooks',
            'as_revision']
 
-# %% ../../nbs/12_contributions/06_result.ipynb #5af0643d
+# %% ../../nbs/12_contributions/06_result.ipynb #3c9af92f
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -16,12 +16,20 @@ import pandas as pd
 
 from ..calling.outputs import Target, check_target
 from .account import Account, Line, Outlook, Stretch, number
-from .drawing import Forecast, draw_forecast, draw_map, draw_series, draw_waterfall, draw_words
+from winordx.contributions.drawing import (
+    Forecast,
+    draw_forecast,
+    draw_map,
+    draw_series,
+    draw_timeline,
+    draw_waterfall,
+    draw_words,
+)
 from ..core.checks import one_of, position, whole_number
-from ..core.features import feature_index
+from ..core.features import feature_index, is_one_hot
 from ..core.inputs import Inputs
-from ..core.series import Array, Split, recorded
-from ..games.players import WHOLE_LINE, as_grid
+from ..core.series import Array, Split, default_names, recorded, token_names
+from ..games.players import WHOLE_LINE, as_grid, letters_of
 from ..results.explanation import Explanation
 from ..results.plots import moment, plain, when
 from ..results.result import Result, by_series
@@ -30,7 +38,7 @@ from ..results.totals import draw_backtest, draw_beeswarm, draw_dependence
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/12_contributions/06_result.ipynb #f41c2698
+# %% ../../nbs/12_contributions/06_result.ipynb #62771d10
 def _continued(past: Line, future: Line) -> Line:
     "One line from two."
     names = "scores", "errors", "values", "expected"
@@ -61,7 +69,9 @@ class ContributionExplanation(Explanation):
     at: Array = by_series()  # (series,): the step whose prediction is explained
     base: Array = by_series()  # (series,): the output with every scored input at its reference
     output: Array = by_series()  # (series,): the explained number
-    reference: Array = by_series()  # (series,): mean, samples, given, against, carried, deleted, usual or earlier
+    reference: Array = (
+        by_series()
+    )  # (series,): mean, samples, given, removed, against, carried, deleted, usual, earlier
     total_se: Array = by_series()  # (series, feature or group): the standard error of `signed.sum(1)`
     target: Array = by_series()  # (series,): the index of the explained output; -1 for a function of the outputs
     output_names: Array = by_series()  # (series,): its name
@@ -76,6 +86,7 @@ class ContributionExplanation(Explanation):
 
     _references: Array = by_series()  # (series,): how many the base is the mean over
     _block: Array = by_series()  # (series,): places in each player that has no name of its own
+    _letters: Array | None = by_series(default=None)  # (series,): set where the players are one-hot steps
     _extra_errors: Mapping[str, Array] = by_series(default_factory=dict)  # like `extras`
     _named: Mapping[str, Array] = by_series(default_factory=dict)  # "count"; "scores" and "errors", like `labels`
     _pairs: Mapping[str, Array] = by_series(default_factory=dict)  # "players", from 1; "effects" and "errors"
@@ -210,7 +221,7 @@ class ContributionExplanation(Explanation):
         signed: bool = True,  # False, or any `episodes`, gives the saliency map that every `Explanation` has
         episodes: Iterable[Any] = (),  # from `WinIT.episodes`: those of this series are shaded
     ) -> "Figure":
-        "The features that matter most, shaded by their contributions. For a text, a bar for each word."
+        "The features that matter most, shaded by their contributions. Words get bars, and events a timeline."
         episodes = list(episodes)
         if episodes or not signed:
             return super().plot(series, features=features, signed=signed, episodes=episodes)
@@ -218,7 +229,23 @@ class ContributionExplanation(Explanation):
             return draw_words(self._account(series))
         if self._outlooks:
             return self.plot_forecast(series, features=features)
+        if self._holds_events:
+            return self.plot_timeline(series, codes=3 * whole_number("features", features))
         return draw_series(self._account(series, by_feature=True), whole_number("features", features))
+
+    def plot_timeline(
+        self,
+        series: int = 0,  # its place in the input
+        *,
+        codes: int = 12,  # how many get a lane of their own: those with the largest scores
+        name: str | None = None,  # what to call the output; by default its class or number
+    ) -> "Figure":
+        "For tokens or one-hot letters: a mark for each event at its time, with the size and sign of its contribution."
+        if not self._holds_events and self._letters is None:
+            raise ValueError("plot_timeline needs one event at each step, as from_events gives. Use plot().")
+        account = self._account(series, name, by_feature=True)
+        lines = [self._event_line(account.series), *self._extra_lines(account.series)]
+        return draw_timeline(replace(account, lines=lines), whole_number("codes", codes))
 
     def plot_forecast(
         self,
@@ -317,7 +344,7 @@ class ContributionExplanation(Explanation):
     def _totals(self) -> tuple[pd.DataFrame, str]:
         "Each feature's total and value in each series, and what that value is. Words and events are counted."
         accounts = [self._account(series, by_feature=True) for series in range(len(self))]
-        if self.words is not None or (self.data.vocabulary is not None and self.x.shape[2] == 1):
+        if self.words is not None or self._holds_events:
             by_code = self._scores().groupby(["series", "feature"], sort=False)["direction"]
             table, value_name = by_code.agg(total="sum", value="size").reset_index(), "tokens in the series"
         else:
@@ -382,10 +409,10 @@ class ContributionExplanation(Explanation):
         "One series, ready to be told. `by_feature` gives the lines of the features even where players have names."
         series = self._index(series)
         named = self.labels is not None and not by_feature
-        lines = [
-            *(self._named_lines(series, quoted) if named else self._feature_lines(series)),
-            *self._extra_lines(series),
-        ]
+        lines = list(self._named_lines(series, quoted) if named else self._feature_lines(series))
+        if not named and (self._holds_events or (self._letters is not None and not by_feature)):
+            lines = [self._event_line(series)]
+        lines += self._extra_lines(series)
         has_class_names = self.meta.get("classes") and self.meta["scale"] != "value"
         quote = "“{}”".format if has_class_names else str
         versus = self.meta.get("versus_name")
@@ -416,6 +443,8 @@ class ContributionExplanation(Explanation):
         if self.since is not None:
             then = moment(self.data, series, self.since[series])
             return f"had {'these groups not' if self.groups else 'nothing'} changed after {then}"
+        if kind == "removed":
+            return "with every event removed" + " and the other inputs as usual" * bool(self.extras)
         if kind == "mean":
             usual = "mean or commonest code" if self.meta.get("categorical") else "mean"
             return (
@@ -432,6 +461,28 @@ class ContributionExplanation(Explanation):
 
     def _codes_of(self, name: str) -> tuple[str, ...] | None:
         return self.meta.get("categories", {}).get(name, () if name in self.meta.get("categorical", ()) else None)
+
+    @property
+    def _holds_events(self) -> bool:
+        "Whether each step is one token, and no part of a text."
+        are_tokens = self.data.vocabulary is not None or bool(self.meta.get("tokens"))
+        return are_tokens and self.words is None and self.x.shape[2] == 1
+
+    def _event_names(self, series: Array | int, steps: Array | slice) -> Array:
+        "The names of some tokens or letters."
+        if self._letters is not None:
+            return letters_of(self.x[series, steps], self.feature_names)
+        vocabulary = self.data.vocabulary or self._codes_of(self.feature_names[0])
+        return token_names(replace(self.data, vocabulary=vocabulary), self.x[series, steps, 0])
+
+    def _event_line(self, series: int) -> Line:
+        steps = slice(self.lengths[series])
+        values, codes = pd.factorize(self._event_names(series, steps))
+        scores, errors = self.signed[series, steps].sum(1), self.se[series, steps].sum(1)
+        is_unnamed = self.names == default_names(1)
+        name = "letter" if self._letters is not None else "event" if is_unnamed else self.names[0]
+        block = 1 if self.labels is not None else int(self._block[series])
+        return Line(name, scores, errors, values, codes=list(codes), is_events=True, block=block)
 
     def _feature_lines(self, series: int) -> Iterator[Line]:
         data = self.data
@@ -450,6 +501,13 @@ class ContributionExplanation(Explanation):
                     measured=None if data.measured is None else data.measured[series, steps, feature],
                     expected=None if outlook is None else outlook.expected[:, feature],
                 )
+            elif is_one_hot(replace(data[series], x=data[series].x[..., [feature, *others]])):
+                letters = letters_of(
+                    data.x[series, steps][:, [feature, *others]],
+                    np.take(data.feature_names, [feature, *others]).tolist(),
+                )
+                values, codes = pd.factorize(letters)
+                line = replace(line, values=values, codes=list(codes))
             yield line
 
     def _named_lines(self, series: int, quoted: bool) -> Iterator[Line]:
@@ -482,7 +540,7 @@ class ContributionExplanation(Explanation):
 
     def _is_by_player(self) -> Array:
         "(series,): whether the players are more than cells."
-        return (self._block > 1) | (self.labels is not None)
+        return (self._block > 1) | (self.labels is not None) | (self._letters is not None)
 
     def _players_of_cells(self, series: int) -> Array:
         "The name of each cell's player, step by step."
@@ -492,14 +550,14 @@ class ContributionExplanation(Explanation):
         if self.labels is not None:
             return names[np.broadcast_to(self._arguments["labels"][series, :length], (length, columns))].ravel()
         blocks = np.arange(length) // self._block[series]
-        return names[blocks[:, None] + (blocks[-1] + 1) * np.arange(columns)].ravel()
+        return names[blocks[:, None] + (blocks[-1] + 1) * np.arange(columns) * (self._letters is None)].ravel()
 
     def _cell_table(self, series: Array, steps: Array, columns: Array) -> pd.DataFrame:
         table = super()._cell_table(series, steps, columns)
-        if self.data.vocabulary is not None and self.groups is None:
-            table.insert(
-                list(table).index("value"), "event", np.array(self.data.vocabulary)[self.x[series, steps, columns]]
-            )
+        if self._holds_events and self.groups is None:
+            table.insert(list(table).index("value"), "event", self._event_names(series, steps))
+        elif self.data.vocabulary is not None and self.groups is None:
+            table.insert(list(table).index("value"), "event", token_names(self.data, self.x[series, steps, columns]))
         errors = self.se[series, steps, columns]
         return table if np.isnan(errors).all() else table.assign(se=errors)
 
@@ -555,8 +613,8 @@ class ContributionExplanation(Explanation):
         series, steps = cells["series"].to_numpy(), cells["step"].to_numpy()
         if self.words is not None and self.labels is not None:
             cells["feature"] = self.labels[series, self.words[series, steps]]
-        elif self.data.vocabulary is not None and self.x.shape[2] == 1:
-            cells["feature"] = np.array(self.data.vocabulary)[self.x[series, steps, 0]]
+        elif self._holds_events:
+            cells["feature"] = self._event_names(series, steps)
         tables = [cells]
         by_name = dict(self.extras)
         if self._outlooks and "future" in by_name:
@@ -580,7 +638,7 @@ def inputs_behind(why: ContributionExplanation, series: int) -> tuple[Inputs, in
     inputs = Inputs(one.data, {**one.extra_values, **one._other_extras}, one._per_step or {}, arguments)
     return inputs, int(one._block[0]), int(one._references[0])
 
-# %% ../../nbs/12_contributions/06_result.ipynb #c1e9bfc6
+# %% ../../nbs/12_contributions/06_result.ipynb #01a7fd58
 BY_OUTPUT = {"signed", "se", "base", "output", "total_se", "target", "output_names", "earlier"}
 BY_OUTPUT |= {"extras", "extras_se", "_extra_errors", "_named/scores", "_named/errors", "_pairs"}
 BY_OUTPUT |= {"_outlooks/horizons", "_outlooks/quantiles", "_outlooks/quantity"}
@@ -663,12 +721,16 @@ class OutputContributions(Result):
         *,
         features: int = 12,  # how many to show: those with the largest totals
     ) -> "Figure":
-        "A map of each feature's total for each output. Players with names of their own take the features' place."
+        "A map of each feature's total for each output. Codes, or players with names, take the features' place."
         series = self._index(series)
         one = self[series]
         results = [one._at(place) for place in range(len(self.targets))]
         accounts = [why._account(0, quoted=False, by_feature=why.labels is None) for why in results]
         totals = np.array([[line.scores.sum() for line in account.lines] for account in accounts])
+        names = [line.name for line in accounts[0].lines]
+        if results[0]._holds_events and results[0].labels is None:
+            by_code = [why._scores().groupby("feature")["direction"].sum() for why in results]
+            totals, names = np.array(by_code), list(by_code[0].index)
         shown = np.argsort(-np.abs(totals).max(0), kind="stable")[: whole_number("features", features)]
         scales = "" if set(self._scales) == {"value"} else f" ({' or '.join(dict.fromkeys(self._scales))})"
         title = f"Series {self.ids[series]}\nbase: the output {accounts[0].reference_name}"
@@ -680,7 +742,7 @@ class OutputContributions(Result):
             title = title.replace(
                 "\n", f", {results[0]._outlooks['quantity'][0]} as forecast at {accounts[0].origin}\n"
             )
-        columns = [accounts[0].lines[line].name for line in shown]
+        columns = [names[line] for line in shown]
         return draw_map(totals[:, shown], rows, columns, f"contribution{scales}", title)
 
     def _at(self, place: int) -> ContributionExplanation:

@@ -138,7 +138,7 @@ def is_fair(readout: Readout, raw: Tensor) -> bool:
     classes = [output.target for output in readout.outputs if output.function is None]
     return not (kind.exclusive and kind.size >= 3 and (kind.predictions(raw[0])[classes] > 0.5).any())
 
-# %% ../../nbs/12_contributions/07_solving.ipynb #68c49e90
+# %% ../../nbs/12_contributions/07_solving.ipynb #5b9c8254
 @dataclass(frozen=True, eq=False)
 class Grouping:
     "How the numbers of every series are gathered into players. By default they are cells."
@@ -148,6 +148,11 @@ class Grouping:
     label_names: Sequence[str] | None = None
     parts: PartsFunction | None = None
     codes: Mapping[str, Array] = field(default_factory=dict)  # as for `ModelGame`
+    letters: bool = False  # whether the features are one-hot, so that a step's score goes to the one that is 1
+
+    def of_letters(self, features: int) -> "Grouping":
+        "For one-hot series, whose features come and go together."
+        return replace(self, columns=np.zeros(features, np.int64), letters=True)
 
     @property
     def is_fixed(self) -> bool:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Groups', 'feature_index', 'check_groups', 'membership', 'Categories', 'learn_categories', 'categories_in',
-           'carry_forward', 'last_observed', 'moments', 'standardised', 'training_reference']
+           'is_one_hot', 'carry_forward', 'last_observed', 'moments', 'standardised', 'training_reference']
 
 # %% ../../nbs/01_core/03_features.ipynb #bbe816e5
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -134,6 +134,19 @@ def categories_in(data: Split) -> Categories:
     names = {name: texts for name, texts in (data.categories or {}).items() if name in data.feature_names}
     codes = {data.feature_names.index(name): np.arange(float(len(texts))) for name, texts in names.items()}
     return Categories(dict(sorted(codes.items())), dict.fromkeys(codes, 0.0), names=names)
+
+# %% ../../nbs/01_core/03_features.ipynb #d60cbe0e
+def is_one_hot(data: Split) -> bool:
+    "Whether each step is a letter: a 1 for one feature, and 0 for the others. A few steps may be blank."
+    if data.x.shape[2] < 2:
+        return False
+    letters = 0
+    for piece in in_pieces(data):
+        steps = piece.x[piece.real]
+        if ((steps != 0) & (steps != 1)).any() or steps.sum(1).max() > 1:
+            return False
+        letters += int(np.count_nonzero(steps))
+    return bool(letters > 0.75 * data.real.sum())
 
 # %% ../../nbs/01_core/03_features.ipynb #bb7a7639
 def carry_forward(grid: Array) -> Array:

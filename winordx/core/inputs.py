@@ -6,7 +6,7 @@
 __all__ = ['X', 'REAL', 'FILLER', 'PerStep', 'Inputs', 'steps_of', 'as_inputs', 'is_cut_short', 'padding_steps', 'with_filler',
            'refilled', 'at_the_ends', 'apparent_padding', 'Batch', 'to_batch']
 
-# %% ../../nbs/01_core/02_inputs.ipynb #bc9efa4b
+# %% ../../nbs/01_core/02_inputs.ipynb #8ca623da
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
@@ -17,6 +17,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from .checks import one_of
 from winordx.core.series import (
     Array,
     Series,
@@ -32,14 +33,18 @@ from winordx.core.series import (
     same,
 )
 
-# %% ../../nbs/01_core/02_inputs.ipynb #8ebd7f51
+# %% ../../nbs/01_core/02_inputs.ipynb #bcd8ddfa
 @dataclass(frozen=True, eq=False)
 class PerStep:
-    """Mark one of `extras` as running in time, so that it is cut and moved with `x`.
+    """Mark one of `extras` as running in time, so that it is cut with `x`.
 
     Use it for a mask, the time since the last measurement, or any other input with an entry for each step. An extra
     that belongs to the whole series, such as age, is passed as a plain array. The model gets the array itself, by
     keyword. Without `removed`, the extra keeps its values where a method replaces a cell of `x`.
+
+    When `OrdShap` moves the steps, an extra that belongs to the `"events"` moves with them, and one that belongs to the
+    `"places"` stays, as time stamps do. By default it stays in a series along which it rises and never falls, unless it
+    holds only 0 and 1. The result says which stayed.
 
     Example:
         >>> def risk(x, mask):
@@ -51,12 +56,15 @@ class PerStep:
     array: Any  # (series, time, ...), or a list with an array for each series
     _: KW_ONLY
     removed: float | None = None  # for an array in the shape of `x`, such as a mask: its value where a cell is removed
+    belongs_to: str | None = None  # "events" or "places"; None decides for each series
 
     def __post_init__(self) -> None:
+        if self.belongs_to is not None:
+            one_of("belongs_to", self.belongs_to, ("events", "places"))
         if not isinstance(self.removed, Real | np.bool_ | None):
             raise TypeError(f"removed must be one number, such as 0 for a mask, got {self.removed!r}.")
 
-# %% ../../nbs/01_core/02_inputs.ipynb #713123d3
+# %% ../../nbs/01_core/02_inputs.ipynb #39e8b010
 X = "the series"  # the name of `x` among the inputs, which no argument of a model can have
 
 
@@ -70,6 +78,7 @@ class Inputs:
     per_series: Mapping[str, Array] = field(default_factory=dict)  # a method's own arguments; not for the model
     filler: Mapping[str, Array] = field(default_factory=dict)  # for each input in time: whole rows of padding
     padded_by_user: bool = False  # whether the rows came with their padding, so that the model may be called on them
+    belongs_to: Mapping[str, str] = field(default_factory=dict)  # of the extras in time, where the user said so
 
     def __len__(self) -> int:
         return len(self.data)
@@ -108,8 +117,20 @@ class Inputs:
         "The extras as a user passes them, for a call of a public function."
         marked: dict[str, Any] = dict(self.extras)
         for name, removed in self.per_step.items():
-            marked[name] = PerStep(self.extras[name], removed=removed)
+            marked[name] = PerStep(self.extras[name], removed=removed, belongs_to=self.belongs_to.get(name))
         return marked
+
+    def staying(self, series: int) -> list[str]:
+        "The extras that stay in their places when the steps of one series are moved."
+        names = []
+        for name in self.per_step:
+            steps = self.extras[name][series, self.data[series].real[0]]
+            highest = np.fmax.accumulate(steps)
+            only_rises = (steps > np.fmin.accumulate(steps)).any() and not (steps < highest).any()
+            is_stamps = only_rises and not np.isin(steps[~np.isnan(steps)], [0, 1]).all()
+            if self.belongs_to.get(name, "places" if is_stamps else "events") == "places":
+                names.append(name)
+        return names
 
 
 def steps_of(data: Split, steps: slice) -> Split:
@@ -173,7 +194,7 @@ def _check_per_step(name: str, array: Array, removed: float | None, data: Split)
     if array.dtype.kind != "f" and not (np.isfinite(removed) and np.array(removed).astype(array.dtype) == removed):
         raise ValueError(f"extras[{name!r}] has dtype {array.dtype}, which cannot hold removed={removed}.")
 
-# %% ../../nbs/01_core/02_inputs.ipynb #7699fcc9
+# %% ../../nbs/01_core/02_inputs.ipynb #f30be925
 def as_inputs(
     x: Series,
     lengths: ArrayLike | None = None,
@@ -185,14 +206,16 @@ def as_inputs(
     "Any accepted form of data and extras as checked `Inputs`."
     data = as_split(x, lengths, feature_names, scan, side)
     per_step: dict[str, float | None] = {}
+    belongs_to = {}
     if isinstance(extras, Mapping):
         marked = {name: value for name, value in extras.items() if isinstance(value, PerStep)}
         per_step = {name: None if value.removed is None else float(value.removed) for name, value in marked.items()}
+        belongs_to = {name: value.belongs_to for name, value in marked.items() if value.belongs_to}
         extras = {**extras, **{name: _per_step_array(name, value, data) for name, value in marked.items()}}
     arrays = _extra_arrays(extras, data)
     for name, removed in per_step.items():
         _check_per_step(name, arrays[name], removed, data)
-    return Inputs(data, arrays, per_step, padded_by_user=not isinstance(x, Split | list | tuple))
+    return Inputs(data, arrays, per_step, padded_by_user=not isinstance(x, Split | list | tuple), belongs_to=belongs_to)
 
 # %% ../../nbs/01_core/02_inputs.ipynb #74f52671
 def _padding_at(data: Split, side: str | None) -> Array:

@@ -99,9 +99,9 @@ class Saveable:
         "Write this to one file, which `winordx.load` opens. A file that is there is replaced whole, or not at all."
         write(path, self._saved_as(), self._content())
 
-# %% ../../nbs/01_core/04_storage.ipynb #7df5d739
+# %% ../../nbs/01_core/04_storage.ipynb #49bafcba
 FORMAT = 3
-_ONLY_IF_SET = ("label_name", "padding", "categories", "static")  # of a `Split`: data without them keeps its digest
+_ONLY_IF_SET = ("label_name", "padding", "categories", "static", "simultaneous")  # so a `Split` keeps its digest
 
 
 def _encode_array(array: Array, arrays: dict[str, Array], version: int) -> dict[str, Any]:

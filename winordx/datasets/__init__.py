@@ -6,6 +6,7 @@ from winordx.datasets.downloads import sentiment
 from winordx.datasets.mimic import mimic3
 from winordx.datasets.physionet import physionet2012, physionet2012_events
 from winordx.datasets.synthetic import delayed_spike, freq_shapes, low_var, seq_comb, spike, state
+from winordx.tables.events import from_events
 from winordx.tables.frames import from_frame
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "delayed_spike",
     "freq_shapes",
     "from_arrays",
+    "from_events",
     "from_frame",
     "low_var",
     "mimic3",

@@ -5,22 +5,30 @@
 # %% auto #0
 __all__ = ['PROBE_ROWS', 'GameExplainer']
 
-# %% ../../nbs/10_games/06_explainer.ipynb #4c85b115
-from collections.abc import Collection, Iterable, Mapping
+# %% ../../nbs/10_games/06_explainer.ipynb #3e7a4ca4
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..calling.binding import BoundModel
-from ..core.features import categories_in, training_reference
+from ..core.features import Categories, categories_in, is_one_hot, training_reference
 from ..core.inputs import Inputs
-from ..core.series import Array, Series, Split
+from ..core.series import Array, Series, Split, token_names
 from ..explainer.base import Explainer
-from .references import baseline_series, check_baseline, check_readable, takes_tokens, with_feature_axis
+from winordx.games.references import (
+    baseline_series,
+    check_baseline,
+    check_readable,
+    has_removed_token,
+    takes_tokens,
+    with_feature_axis,
+)
 from ..results.result import R
 
-# %% ../../nbs/10_games/06_explainer.ipynb #06a8d492
+# %% ../../nbs/10_games/06_explainer.ipynb #50c535d0
 PROBE_ROWS = 20  # the most that probing a model and choosing the target can take
 
 
@@ -31,6 +39,8 @@ class GameExplainer(Explainer[R]):
         super().__init__(model, **settings)
         self.baseline = check_baseline(baseline)
         self.reference_: Array | None = None  # (feature,), from `fit`
+        self.vocabulary_: tuple[str, ...] | None = None
+        self.one_hot_ = False
 
     def fit(
         self,
@@ -45,6 +55,41 @@ class GameExplainer(Explainer[R]):
 
     def _learn(self, inputs: Inputs) -> None:
         self.reference_ = training_reference(inputs.data, self.categories_)
+        self.vocabulary_ = inputs.data.vocabulary
+        self.one_hot_ = is_one_hot(inputs.data)
+
+    def _inputs(
+        self,
+        x: Series,
+        lengths: ArrayLike | None = None,
+        extras: Mapping[str, Any] | None = None,
+        feature_names: Sequence[str] | None = None,
+    ) -> Inputs:
+        "Tokens must mean what they did in `fit`, and take their names from there if they have none."
+        inputs = super()._inputs(x, lengths, extras, feature_names)
+        data = inputs.data
+        if self.vocabulary_ is None or data.x.dtype.kind not in "iu" or data.vocabulary == self.vocabulary_:
+            return inputs
+        fitted = replace(data, vocabulary=self.vocabulary_)
+        if data.vocabulary is None:
+            return replace(inputs, data=fitted)
+        tokens = np.unique(data.x[data.real])
+        for token, name, meaning in zip(tokens, token_names(data, tokens), token_names(fitted, tokens)):
+            if name != meaning:
+                seen = f"token {self.vocabulary_.index(name)}" if name in self.vocabulary_ else "an unknown code"
+                raise ValueError(
+                    f"x has another vocabulary than fit saw: its token {token} is {name!r}, which was {seen} there. "
+                    "Read it with from_events(..., vocabulary=train.vocabulary)."
+                )
+        return inputs
+
+    def _has_letters(self, data: Split) -> bool:
+        "Whether `data` is one-hot, as the training series were."
+        return (self.one_hot_ or not self.is_fitted) and is_one_hot(data)
+
+    def _removes_events(self, data: Split, tokens: bool) -> bool:
+        "Whether token 0 stands in, as nothing else was asked for."
+        return tokens and self.baseline is None and not self.categories_ and has_removed_token(data)
 
     def _never_invented(self, data: Split) -> Collection[int]:
         features = data.x.shape[2]
@@ -64,8 +109,10 @@ class GameExplainer(Explainer[R]):
             return False
         return model.per_step or bool((at == inputs.data.lengths - 1).all())
 
-    def _stand_ins(self, data: Split, tokens: bool, flat: bool) -> Array:
-        "(references, time, feature): the given baseline for `data`, or else the mean. Whole numbers for tokens."
+    def _stand_ins(self, data: Split, tokens: bool, flat: bool, removes: bool = False) -> Array:
+        "(references, time, feature): token 0 if it `removes`, the given baseline, or the mean. Whole for tokens."
+        if removes:
+            return np.zeros((1, data.lengths.max(), data.x.shape[2]), np.int64)
         if self.baseline is None and tokens and len(self.categories_.codes) < data.x.shape[2]:
             raise ValueError(
                 "x holds tokens, which have no mean. Pass baseline=, the token that stands for a removed one. "
@@ -76,5 +123,9 @@ class GameExplainer(Explainer[R]):
             raise ValueError("Removed cells need a reference to stand in. Call .fit(train_x) first, or pass baseline=.")
         series = baseline_series(chosen, data, flat)
         categories = self.categories_ if self.is_fitted else categories_in(data)
+        if tokens and data.x.shape[2] == 1:  # one such as [MASK] never occurs in the data
+            categories = Categories()
+            if data.vocabulary and not 0 <= series.min() <= series.max() < len(data.vocabulary):
+                raise ValueError(f"baseline holds an unknown code: the tokens are 0 to {len(data.vocabulary) - 1}.")
         check_readable("baseline", series, tokens, categories, data.feature_names)
         return series.astype(np.int64 if tokens else np.float64)

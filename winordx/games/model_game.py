@@ -90,7 +90,7 @@ class BlendedEmbeddings(TorchFunctionMode):
             self.watched[id(result)] = result, codes, torch.cat(origins, *args, **kwargs)
         return result
 
-# %% ../../nbs/10_games/05_model_game.ipynb #fbdacfb7
+# %% ../../nbs/10_games/05_model_game.ipynb #1bac3bd4
 class Rows(NamedTuple):
     "Some rows for the model."
 
@@ -188,7 +188,7 @@ class ModelGame(Game):
         if places is not None:
             steps = torch.from_numpy(self.roster.steps_at(places)).to(presence.device)
             moved = torch.arange(count, device=presence.device)[:, None], steps
-            inputs |= {name: inputs[name][moved] for name in (X, *self.per_step)}
+            inputs |= {name: inputs[name][moved] for name in (X, *self.per_step) if name not in self.roster.staying}
             kept[X] = kept[X][moved]
 
         which = torch.from_numpy(references).to(presence.device) if len(self.reference) > 1 else slice(None)
@@ -233,7 +233,7 @@ class ModelGame(Game):
     @cached_property
     def twins(self) -> Array:
         "(players,): equal for those with the same part in equal units. Over all orders, no model can tell them apart."
-        moving = [to_numpy(self._real[name])[0] for name in (X, *self.per_step)]
+        moving = [to_numpy(self._real[name])[0] for name in (X, *self.per_step) if name not in self.roster.staying]
         numbers: dict[tuple[bytes, ...], int] = {}
         twins = np.zeros(self.players, int)
         for player, unit in enumerate(self.units):

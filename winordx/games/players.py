@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['X', 'NOBODY', 'WHOLE_LINE', 'PartsFunction', 'LEFT_OVER', 'arrays_of', 'Players', 'as_grid', 'group_columns',
-           'in_blocks', 'Labels', 'check_labels', 'by_labels', 'as_added_parts']
+           'in_blocks', 'Labels', 'letters_of', 'check_labels', 'by_labels', 'as_added_parts']
 
-# %% ../../nbs/10_games/02_players.ipynb #bb996a92
+# %% ../../nbs/10_games/02_players.ipynb #d0560044
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -16,9 +16,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..core.features import is_one_hot
 from ..core.inputs import Inputs
-from ..core.series import Array, Split, numeric, to_numpy
-from ..results.plots import moment
+from ..core.series import Array, Split, numeric, to_numpy, token_names
+from ..results.plots import moment, when
 
 # %% ../../nbs/10_games/02_players.ipynb #4a9b0d85
 X = "the series"  # the name of `x` among them, which no argument of a model can have
@@ -32,7 +33,7 @@ def arrays_of(series: Inputs) -> dict[str, Array]:
         arrays[name] = values[0, :length] if name in series.per_step else np.asarray(values[0])
     return arrays
 
-# %% ../../nbs/10_games/02_players.ipynb #c92c6db6
+# %% ../../nbs/10_games/02_players.ipynb #d4c504a1
 NOBODY = -1  # owns the numbers that are never removed
 
 
@@ -47,6 +48,7 @@ class Players:
         None  # (time,): the unit of each step, rising from 0; -1 in padding. None if none can move
     )
     parts: Array | None = field(default=None, repr=False)  # (references, part, time, feature): the first players
+    staying: Collection[str] = ()  # the extras in time that belong to the places, and so never move
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -133,7 +135,7 @@ def in_blocks(
         line_sizes += [blocks[-1] + 1] * (line_of.max() + 1)
     return Players(owners, np.repeat(np.arange(len(line_sizes)), line_sizes))
 
-# %% ../../nbs/10_games/02_players.ipynb #6f6a171b
+# %% ../../nbs/10_games/02_players.ipynb #7c262093
 @dataclass(frozen=True, eq=False)
 class Labels:
     "The label of every cell."
@@ -164,13 +166,19 @@ def _as_cells(labels: Any, data: Split, flat: bool) -> Array:
     )
 
 
+def letters_of(steps: Array, names: Sequence[str]) -> Array:
+    "The name of each one-hot step in `steps`, (..., feature)."
+    return np.array([*names, "blank"], object)[np.where(steps.any(-1), steps.argmax(-1), len(names))]
+
+
 def _named_by_data(kind: str, data: Split, tokens: bool) -> Array:
     "The labels that `players='codes'` or `'times'` stands for."
     if kind == "codes":
+        if is_one_hot(data):
+            return letters_of(data.x, data.feature_names)[..., None]
         if not tokens or data.x.shape[2] != 1:
             raise ValueError("players='codes' needs one token at each step. For other data, pass labels of your own.")
-        codes = np.where(data.real[..., None], data.x, data.x[:, :1])
-        return np.array(data.vocabulary)[codes] if data.vocabulary else np.char.add("token ", codes.astype(str))
+        return token_names(data, np.where(data.real[..., None], data.x, data.x[:, :1]))
     if kind != "times":
         raise ValueError(f"players={kind!r} is not known. Use 'codes', 'times', an array of labels or a function.")
     if data.times is None:
@@ -178,7 +186,10 @@ def _named_by_data(kind: str, data: Split, tokens: bool) -> Array:
     names = np.full((*data.x.shape[:2], 1), "", object)
     for series, length in enumerate(data.lengths):
         _, first_steps, time_of = np.unique(data.times[series, :length], return_index=True, return_inverse=True)
-        names[series, :length, 0] = np.array([moment(data, series, step) for step in first_steps])[time_of]
+        moments = [moment(data, series, step) for step in first_steps]
+        if len(set(moments)) < len(moments):  # within one second, or in the hour that a clock repeats
+            moments = list(map(str, when(data, series, first_steps)["when"]))
+        names[series, :length, 0] = np.array(moments)[time_of]
     return names
 
 

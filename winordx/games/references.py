@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MOST_SAMPLES', 'Reference', 'reference_of', 'extra_means', 'draw_samples', 'sample_arrays', 'held_since',
-           'with_feature_axis', 'takes_tokens', 'check_baseline', 'baseline_series', 'check_readable']
+           'with_feature_axis', 'takes_tokens', 'has_removed_token', 'check_baseline', 'baseline_series',
+           'check_readable']
 
 # %% ../../nbs/10_games/03_references.ipynb #218a4ae5
 from collections.abc import Collection, Mapping
@@ -20,12 +21,12 @@ from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split, numeric
 from .players import X, arrays_of
 
-# %% ../../nbs/10_games/03_references.ipynb #6f064ac4
+# %% ../../nbs/10_games/03_references.ipynb #c595b544
 @dataclass(frozen=True, eq=False)
 class Reference:
     "What replaces the inputs of one series. Those that it lacks stay as they are."
 
-    kind: str  # "mean", "samples", "given", "against" or "carried"
+    kind: str  # "mean", "samples", "given", "removed", "against" or "carried"
     arrays: Mapping[str, Array]  # by input: (references, ...), with the rest in the shape of that input
 
     def __len__(self) -> int:
@@ -105,7 +106,7 @@ def held_since(steps: Array, since: int) -> Array:
     reference[since + 1 :] = carry_forward(known)[0, -1].reshape(steps.shape[1:])
     return reference
 
-# %% ../../nbs/10_games/03_references.ipynb #68c24c4a
+# %% ../../nbs/10_games/03_references.ipynb #7a6e7252
 def with_feature_axis(x: Series) -> tuple[Series, bool]:
     "`x`, given a feature axis if it is (series, time) of whole numbers, and whether it was."
     if isinstance(x, Split):
@@ -125,6 +126,12 @@ def takes_tokens(predictor: Predictor, baseline: object, data: Split, flat: bool
         return True
     baseline_is_token = isinstance(baseline, np.ndarray) and baseline.dtype.kind in "iu"
     return baseline_is_token and not isinstance(predictor.model, nn.Module)
+
+
+def has_removed_token(data: Split) -> bool:
+    "Whether the vocabulary keeps token 0 for no event, under a name such as 'removed' or '<pad>'."
+    first, *_ = data.vocabulary or ("",)
+    return first.strip("()[]<>").lower() in ("removed", "none", "pad", "padding", "mask")
 
 # %% ../../nbs/10_games/03_references.ipynb #692dce78
 def check_baseline(baseline: Any) -> Array | Split | None:

@@ -36,21 +36,22 @@ class Encoder(nn.Module):
         one_hot = inputs[..., self.coded] == self.codes
         return torch.cat([numbers, one_hot.to(numbers.dtype)], -1)
 
-# %% ../../nbs/07_models/02_table_model.ipynb #1c223931
+# %% ../../nbs/07_models/02_table_model.ipynb #ace724cd
 class TableModel(SavedModel):
-    "A GRU with a prediction at every step: logits, or with `n_classes=None` a quantity."
+    "A GRU on features or on tokens, with a prediction at every step: logits, or with `n_classes=None` a quantity."
 
     _kind = "TableModel"
 
     def __init__(
         self,
-        codes: Sequence[Sequence[int]],  # of each feature, and then of each static input
+        codes: Sequence[Sequence[int]],  # of each feature or entry of an embedding, and then of each static input
         static: Sequence[str],  # the names of the static inputs
         n_classes: int | None,
         hidden: int = 64,
         seed: int = 0,
+        n_tokens: int | None = None,  # the size of the vocabulary, if `x` holds tokens
     ) -> None:
-        super().__init__(codes=codes, static=static, n_classes=n_classes, hidden=hidden)
+        super().__init__(codes=codes, static=static, n_classes=n_classes, hidden=hidden, n_tokens=n_tokens)
         self.winordx_output = "values" if n_classes is None else "logits"
         self.static = static
         self.n_classes = n_classes
@@ -60,15 +61,20 @@ class TableModel(SavedModel):
         with seeded(seed):
             self.rnn = nn.GRU(self.encoder.width, hidden, batch_first=True)
             self.head = nn.Linear(hidden, n_classes if n_classes and n_classes > 2 else 1)
+            self.embedding = nn.Embedding(n_tokens, len(codes) - len(static)) if n_tokens else None
 
     def forward(self, x: Tensor, /, **static: Tensor) -> Tensor:
         if static.keys() != set(self.static):
             raise TypeError(f"This model takes the static inputs {list(self.static)} as extras, got {list(static)}.")
+        if self.embedding is not None:
+            if self.training:  # so that it has met token 0, which stands for a removed event
+                x = x * (torch.rand(x.shape, device=x.device) >= 0.1)
+            x = self.embedding(x.flatten(1))
         repeated = [static[name].to(x.dtype).reshape(-1, 1, 1).expand(-1, x.shape[1], 1) for name in self.static]
         states, _ = self.rnn(self.encoder(torch.cat([x, *repeated], 2)))
         return self.label_mean + self.label_sd * self.head(states)
 
-# %% ../../nbs/07_models/02_table_model.ipynb #a71a6883
+# %% ../../nbs/07_models/02_table_model.ipynb #6dc04796
 def _spread(values: Array) -> float:
     "The standard deviation, or 1 for a constant."
     return float(values.std(dtype=np.float64)) if values.min() < values.max() else 1.0
@@ -77,11 +83,13 @@ def _spread(values: Array) -> float:
 def _untrained(data: Dataset, n_classes: int | None, seed: int) -> TableModel:
     train = data.train
     static = data.extras(train)
-    inputs = dict(zip(train.feature_names, train.x[train.real].T)) | static
+    n_tokens = len(train.vocabulary or ()) or None
+    embedded = {f"entry {number} of the embedding": np.zeros(1) for number in range(16)}
+    inputs = (embedded if n_tokens else dict(zip(train.feature_names, train.x[train.real].T))) | static
     codes: list[list[int]] = [
         np.unique(values).astype(int).tolist() if name in data.categories else [] for name, values in inputs.items()
     ]
-    model = TableModel(codes, list(static), n_classes, seed=seed).float()
+    model = TableModel(codes, list(static), n_classes, seed=seed, n_tokens=n_tokens).float()
     model.encoder.mean.copy_(torch.tensor([float(values.mean(dtype=np.float64)) for values in inputs.values()]))
     model.encoder.sd.copy_(torch.tensor([_spread(values) for values in inputs.values()]))
     if n_classes is None:
@@ -94,7 +102,8 @@ def _untrained(data: Dataset, n_classes: int | None, seed: int) -> TableModel:
 def outputs_for(model: nn.Module, data: Dataset, batch: Split) -> Tensor:
     "(series, time, outputs), for some of the series of `data`."
     static = {name: torch.tensor(values) for name, values in data.extras(batch).items()}
-    return model(to_tensor(batch).float(), **static)
+    x = to_tensor(batch)
+    return model(x if batch.vocabulary else x.float(), **static)
 
 # %% ../../nbs/07_models/02_table_model.ipynb #cb694487
 def _loss(model: TableModel, data: Dataset, batch: Split) -> Tensor:

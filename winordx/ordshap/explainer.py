@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['moving_players', 'check_times', 'Cutting', 'leaves_trace', 'less_the_trace', 'SeriesPlan', 'OrdShap', 'attribute_cut']
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #f7125706
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #9351b138
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,13 +20,13 @@ from ..calling.predictor import Predictor
 from ..core.checks import Progress, one_of, progress_bar, whole_number
 from ..core.features import Groups, check_groups
 from ..core.inputs import Inputs
-from ..core.series import Array, Series, Split, equal_lengths, series_rng, to_numpy
+from ..core.series import Array, Series, Split, equal_lengths, series_rng, to_numpy, token_names
 from ..core.storage import FilePath
 from ..explainer.shards import Plan
 from ..games.explainer import PROBE_ROWS, GameExplainer
 from ..games.game import Game
 from ..games.model_game import ModelGame, Rows, ask_together
-from ..games.players import NOBODY, Players, X, group_columns
+from ..games.players import NOBODY, Players, X, group_columns, letters_of
 from ..games.readout import SCALES, Output, Readout, scale_name
 from ..games.references import reference_of, takes_tokens, with_feature_axis
 from .exact import AllOrders, Estimate, exact_cases
@@ -77,7 +77,7 @@ def check_times(times: Any, data: Split) -> Array:
         ranks[series, steps] = np.unique(real, return_inverse=True)[1]
     return ranks
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #0e9f6ce3
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #04e103df
 class Cutting(Protocol):
     "A way to cut series into players, and the words for them."
 
@@ -101,6 +101,7 @@ class _IntoBlocks:
     per_feature: bool
     groups: Mapping[str, tuple[int, ...]] | None
     tokens: bool
+    letters: bool = False  # whether the steps are one-hot
 
     def players(self, inputs: Inputs, series: int) -> Players:
         names = inputs.data.feature_names
@@ -123,8 +124,9 @@ class _IntoBlocks:
 
     def _label(self, data: Split, series: int, steps: range) -> str:
         if self.tokens and data.x.shape[2] == 1:
-            codes = data.x[series, steps, 0].tolist()
-            return " ".join(data.vocabulary[code] if data.vocabulary else f"token {code}" for code in codes)
+            return " ".join(token_names(data, data.x[series, steps, 0]))
+        if self.letters:
+            return " ".join(letters_of(data.x[series, steps], data.feature_names))
         if data.times is not None:
             first_and_last = [moment(data, series, step) for step in (steps[0], steps[-1])]
             return " to ".join(dict.fromkeys(first_and_last))
@@ -134,15 +136,18 @@ class _IntoBlocks:
         return model.output_name(index)
 
     def meta(self, solved: Sequence[Solved]) -> dict[str, Any]:
-        return {"block": self.block, "per_feature": self.per_feature, "tokens": self.tokens}
+        return {"block": self.block, "per_feature": self.per_feature, "tokens": self.tokens} | (
+            {"letters": True} if self.letters else {}
+        )
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #23a6b01f
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #449f31e0
 def leaves_trace(inputs: Inputs, series: int, players: Players) -> bool:
     "Whether the steps of a series may still differ from each other once all players are removed."
     real = np.flatnonzero(inputs.data[series].real)
     if (players.owners[X][real] == NOBODY).any() or np.isnan(inputs.data.x[series, real]).any():
         return True
-    untouched = [inputs.extras[name][series, real] for name, removed in inputs.per_step.items() if removed is None]
+    moving = {name: removed for name, removed in inputs.per_step.items() if name not in players.staying}
+    untouched = [inputs.extras[name][series, real] for name, removed in moving.items() if removed is None]
     return any((steps != steps[0]).any() for steps in untouched)
 
 
@@ -162,7 +167,7 @@ def less_the_trace(game: Game) -> Game:
     without_trace.twins = game.twins
     return without_trace
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #c614d568
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #c3e5def2
 _MOST_ROWS_AHEAD = 2**13  # of one game, which is well within what it remembers
 
 
@@ -177,10 +182,10 @@ class SeriesPlan:
         self.solver = solver
         self.inputs = inputs
         self.series = series
-        self.players = players
+        self.players = replace(players, staying=inputs.staying(series))
         self.stand_ins = stand_ins  # (references, time, feature)
 
-        self.has_trace = leaves_trace(inputs, series, players)
+        self.has_trace = leaves_trace(inputs, series, self.players)
         uneven = bool(np.ptp(np.bincount(np.asarray(players.step_units) + 1)[1:]))
         self.outline = Game(_no_model, len(players), units=players.units, absent_matter=uneven or self.has_trace)
         self.price = Price(len(stand_ins), PROBE_ROWS)
@@ -268,7 +273,7 @@ def _warn_of_surprises(predictor: Predictor, reference: Array) -> None:
             stacklevel=3,
         )
 
-# %% ../../nbs/13_ordshap/07_explainer.ipynb #e1f78ce4
+# %% ../../nbs/13_ordshap/07_explainer.ipynb #3ef42918
 class OrdShap(GameExplainer[OrderExplanation]):
     """Say whether each step mattered for its value, or for its place in the order.
 
@@ -317,11 +322,11 @@ class OrdShap(GameExplainer[OrderExplanation]):
         x: Series,  # (series, time, feature); tokens may be (series, time)
         *,
         lengths: ArrayLike | None = None,  # the real steps of each series, if `x` is padded at either end
-        extras: Mapping[str, Any] | None = None,  # further inputs, passed by keyword; a `PerStep` moves with `x`
+        extras: Mapping[str, Any] | None = None,  # further inputs, passed by keyword; a `PerStep` moves or stays
         feature_names: Sequence[str] | None = None,  # by default those of `x` or of `fit`, or else numbers
         block: int = 1,  # steps in each player
         per_feature: bool = False,  # make each feature of a block a player of its own
-        times: Any = None,  # (time,) or (series, time), such as a split's: steps with one time move together
+        times: Any = None,  # (time,) or (series, time): steps with one time move together; by default those of events
         n_jobs: int | None = None,  # joblib workers; -1 for all cores
         out: FilePath | None = None,  # a folder for the result, in which an interrupted call goes on
         progress: Progress = "auto",  # whether to show a bar; "auto" does once the call takes a while
@@ -338,14 +343,17 @@ class OrdShap(GameExplainer[OrderExplanation]):
         if per_feature and self._groups is not None:
             raise ValueError("groups= and per_feature=True both say which features belong together. Pass only one.")
         groups = None if self._groups is None else check_groups(self._groups, data.feature_names)
+        if times is None and block == 1 and data.simultaneous:
+            times = data.times
         if times is not None:
             inputs = inputs.with_per_series(times=check_times(times, data))
 
         tokens = takes_tokens(self.predictor, self.baseline, data, flat)
-        reference = self._stand_ins(data, tokens, flat)
+        reference = self._stand_ins(data, tokens, flat, self._removes_events(data, tokens))
         _warn_of_surprises(self.predictor, reference)
 
-        cutting = _IntoBlocks(block, per_feature, groups, tokens)
+        letters = not per_feature and groups is None and self._has_letters(data)
+        cutting = _IntoBlocks(block, per_feature, groups, tokens, letters)
         plan = self._plan(inputs, int(data.lengths.argmax()), cutting, reference, flat)
         return self._run(inputs, plan, n_jobs, out, progress, cutting=cutting, reference=reference)
 
@@ -364,7 +372,8 @@ class OrdShap(GameExplainer[OrderExplanation]):
         numbers = 2 * game.players * (20 + game.places * (has_gamma + self._solver.moves))
         numbers += 4 * min(self._solver.interactions or 0, game.players) ** 2
         tokens = reference.dtype.kind == "i"
-        return Plan(numbers, learned=reference, tokens=tokens, flat=flat, shard_size=16, keeps_predictions=False)
+        learned = [reference, dict(inputs.belongs_to)] if inputs.belongs_to else reference
+        return Plan(numbers, learned=learned, tokens=tokens, flat=flat, shard_size=16, keeps_predictions=False)
 
     def _explain(
         self, model: BoundModel, inputs: Inputs, progress: Progress, *, cutting: Cutting, reference: Array
@@ -395,6 +404,8 @@ class OrdShap(GameExplainer[OrderExplanation]):
 
         meta = {"asked" if name == "method" else name: value for name, value in vars(self._solver).items()}
         meta |= {"target": self._target, "baseline": "mean" if self.baseline is None else "given"}
+        if self._removes_events(data, reference.dtype.kind == "i"):
+            meta["baseline"] = "removed"
         meta["scale"] = scale_name(model.outputs, self._scale)
         if target is not None:
             meta |= {"target_index": target, "output_name": cutting.output_name(model, target)}

@@ -6,7 +6,8 @@
 __all__ = ['PLAYER_SCORES', 'within_noise', 'bars', 'place_map', 'place_lines', 'scatter', 'pair_bars', 'Html', 'shaded_text',
            'OrderExplanation', 'Solved', 'gather']
 
-# %% ../../nbs/13_ordshap/06_result.ipynb #690a32f0
+# %% ../../nbs/13_ordshap/06_result.ipynb #11daab6a
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -192,7 +193,7 @@ def shaded_text(table: pd.DataFrame, title: str) -> Html:
         key += " A score within its noise has no colour."
     return Html(f'<div class="{NO_MATH}"><b>{escape(title)}</b><table>{rows}</table><small>{key}</small></div>')
 
-# %% ../../nbs/13_ordshap/06_result.ipynb #26c7bf2b
+# %% ../../nbs/13_ordshap/06_result.ipynb #cfc29711
 PLAYER_SCORES = ("value", "position", "value_se", "position_se", "placement", "placement_se")
 
 
@@ -235,11 +236,12 @@ class OrderExplanation(Result):
     placement_se: Array | None = by_series(default=None)  # (series, player)
     moves: Array | None = by_series(default=None)  # (series, player, place): the output with that player moved there
     _pairs: Mapping[str, Array] = by_series(default_factory=dict)  # "players", from 1; "effects" and "errors"
+    _stayed: Array | None = by_series(default=None, absent=lambda order: np.full(len(order), ""))  # extras, by name
     _target_names: Array | None = by_series(default=None, absent=lambda order: np.full(len(order), ""))
     groups: Mapping[str, Sequence[int]] | None = None  # the features of each group, where groups are the players
 
     _kind = "OrderExplanation"
-    _listed_meta = ("estimator",)
+    _listed_meta = ("estimator", "stayed")
 
     @property
     def players(self) -> pd.DataFrame:
@@ -385,10 +387,12 @@ class OrderExplanation(Result):
         count = (self._places >= 0).sum()
         noise = f"\n  within their noise: {values:,} of {count:,} values, and {positions:,} positions"
         noise += "; a larger budget= would tell more" * int(values > count / 2)
+        counts = Counter(() if self._stayed is None else filter(None, self._stayed))
+        stayed = "".join(f"\n  {names} stayed with the places, in {count:,} series" for names, count in counts.items())
         return (
             f"OrderExplanation by OrdShap({self.meta['estimator']})\n"
             f"  {len(self)} series, up to {self.value.shape[1]} players and {self.calls.max():,} calls each\n"
-            f"  series 0, {self._quantity(0)}: {self._account(0)}{noise if values or positions else ''}"
+            f"  series 0, {self._quantity(0)}: {self._account(0)}{noise if values or positions else ''}{stayed}"
         )
 
     def _preview(self) -> pd.DataFrame:
@@ -401,7 +405,7 @@ class OrderExplanation(Result):
         "A row for each step of each player, with an even share of its scores."
         players = self.players
         steps = (players["stop"] - players["start"]).to_numpy()
-        are_tokens = self.meta.get("tokens") or "by" in self.meta
+        are_tokens = self.meta.get("tokens") or self.meta.get("letters") or "by" in self.meta
         names = players["feature"].fillna(players["label"] if are_tokens else "all features")
         table = pd.DataFrame({"series": players["series"], "feature": names, "step": players["start"]})
         table["direction"] = self._contribution()[players["series"], players["player"]] / steps
@@ -485,7 +489,7 @@ class OrderExplanation(Result):
         prediction, base, values, order_effect = (format(term, style) for term in terms)
         return f"prediction {prediction} = base {base} + values {values} + order effect {order_effect}"
 
-# %% ../../nbs/13_ordshap/06_result.ipynb #fe0a4046
+# %% ../../nbs/13_ordshap/06_result.ipynb #ffe6f799
 class Solved(NamedTuple):
     "One series' game, and its answer."
 
@@ -529,6 +533,8 @@ def gather(
     estimators = ", ".join(sorted({estimate.estimator for estimate in estimates}))
     reasons = [estimate.no_gradients for estimate in estimates if estimate.no_gradients]
     skipped = {"skipped": {"gradients": reasons[0]}} if reasons else {}
+    if stayed := sorted({name for series in solved for name in series.players.staying}):
+        meta = {**meta, "stayed": ", ".join(stayed)}
     return OrderExplanation(
         data=data,
         meta={"method": "OrdShap", "estimator": estimators, **skipped, **meta},
@@ -541,6 +547,7 @@ def gather(
         target=np.array([series.target for series in solved]),
         calls=np.array([series.rows for series in solved]),
         groups=groups,
+        _stayed=np.array([", ".join(series.players.staying) for series in solved]) if stayed else None,
         _cells=_padded([series.players.owners[X] for series in solved], -1),
         _places=places,
         _labels=np.array([[*series.labels, *[""] * (places.shape[1] - len(series.labels))] for series in solved]),

@@ -28,17 +28,17 @@ from ..winit.episodes import Episodes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/17_report/01_page.ipynb #44d02fdb
+# %% ../../nbs/17_report/01_page.ipynb #279a1e6e
 class Findings(NamedTuple):
     "All that a page shows."
 
     contributions: ContributionExplanation  # of the series that are shown
     doubts: Sequence[Sequence[str]]  # for each of those, what changes under another seed or reference
-    winit: Explanation  # of every series
+    cohort: Explanation  # of every series: by WinIT, or for tokens by Contributions
     episodes: Episodes
     ordshap: OrderExplanation  # of the series that are shown
-    fidelity: pd.DataFrame
-    shown: Sequence[int]  # their places in `winit`
+    fidelity: pd.DataFrame | None  # of WinIT
+    shown: Sequence[int]  # their places in `cohort`
     fixed_extras: Sequence[str]  # further inputs that were not scored
 
 # %% ../../nbs/17_report/01_page.ipynb #bdff42fe
@@ -78,7 +78,13 @@ def _top_rows(exp: Explanation, series: int) -> list[list[str]]:
         rows.append(row)
     return rows
 
-# %% ../../nbs/17_report/01_page.ipynb #aca5b6f7
+# %% ../../nbs/17_report/01_page.ipynb #7161eb63
+def _event_rows(why: ContributionExplanation, place: int) -> list[list[str]]:
+    account = account_of(why, place)
+    largest = sorted(account.players, key=lambda player: -abs(player.contribution))[:10]
+    return [[account.name(player), number(player.contribution, "+"), number(player.error)] for player in largest]
+
+
 def _order_effect(order: OrderExplanation, place: int) -> str | None:
     rounding = 1e-6 * max(abs(order.predictions[place]), abs(order.base[place]))
     is_clear = abs(order.order_effect[place]) > 1.96 * order.order_effect_se[place] + rounding
@@ -99,13 +105,18 @@ def _forecast(why: ContributionExplanation, place: int) -> dict[str, str] | None
     history = why.names[line if why.groups else feature]
     return {"figure": _embedded(why.plot_forecast(place, history=history)), "history": history}
 
-# %% ../../nbs/17_report/01_page.ipynb #6f059379
+# %% ../../nbs/17_report/01_page.ipynb #d57ee3b8
 def _section(findings: Findings, place: int) -> dict[str, Any]:
     "What the template needs for the series at this `place` among those shown."
     why = findings.contributions
-    exp = findings.winit
+    exp = findings.cohort
     series = findings.shown[place]
     step = int(why.at[place])
+    if findings.fidelity is None:
+        in_time, top_rows = why.plot(place), _event_rows(why, place)
+    else:
+        in_time = exp.plot(series, signed=exp.at is not None, episodes=findings.episodes)
+        top_rows = _top_rows(exp, series)
     return {
         "id": str(exp.ids[series]),
         "moment": moment(exp.data, series, step),
@@ -119,14 +130,14 @@ def _section(findings: Findings, place: int) -> dict[str, Any]:
         "doubts": findings.doubts[place],
         "reads_ahead": bool(why.signed[place, step + 1 :].any()),
         "episodes": [str(episode) for episode in findings.episodes if episode.series == series],
-        "saliency": _embedded(exp.plot(series, signed=exp.at is not None, episodes=findings.episodes)),
-        "top_rows": _top_rows(exp, series),
+        "saliency": _embedded(in_time),
+        "top_rows": top_rows,
         "order": _embedded(findings.ordshap.plot(place)),
         "prediction": number(findings.ordshap.predictions[place]),
         "order_effect": _order_effect(findings.ordshap, place),
     }
 
-# %% ../../nbs/17_report/01_page.ipynb #de45368c
+# %% ../../nbs/17_report/01_page.ipynb #78f01641
 def _fidelity_view(table: pd.DataFrame) -> dict[str, Any]:
     change = table.pivot(index="share", columns="ranking", values="prediction_change")
     cells = table.pivot(index="share", columns="ranking", values="cells_masked")
@@ -148,7 +159,8 @@ def render(
     document: bool = False,  # a whole file, and not a part of a notebook
 ) -> str:
     "The page, as HTML."
-    exp = findings.winit
+    exp, order, fidelity = findings.cohort, findings.ordshap, findings.fidelity
+    results = [findings.contributions, order] if fidelity is None else [findings.contributions, exp, order]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("winordx.report", "."),
         autoescape=True,
@@ -163,9 +175,13 @@ def render(
         is_regression=exp.meta["output"] == "values",
         window=exp.meta["window"] if exp.at is None else None,
         fixed_extras=findings.fixed_extras,
+        events=fidelity is None,
+        moved="events" if fidelity is None and order.meta["block"] == 1 else "blocks",
+        commonest_stands_in=fidelity is None and order.meta["baseline"] == "mean",
+        stayed=order.meta.get("stayed"),
         sections=[_section(findings, place) for place in range(len(findings.shown))],
         series=len(exp),
         summary=_embedded(exp.plot_summary()) if len(exp) > len(findings.shown) else None,
-        fidelity=_fidelity_view(findings.fidelity) | {"series": min(len(exp), FIDELITY_SERIES)},
-        settings=[_settings_row(result) for result in (findings.contributions, exp, findings.ordshap)],
+        fidelity=None if fidelity is None else _fidelity_view(fidelity) | {"series": min(len(exp), FIDELITY_SERIES)},
+        settings=[_settings_row(result) for result in results],
     )

@@ -6,7 +6,7 @@
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'PINK', 'SKY', 'RED', 'GREY', 'DIVERGING', 'METHOD_COLOURS', 'plain', 'canvas', 'heat_map',
            'when', 'moment', 'draw_feature', 'label_times', 'Shaded', 'shade_episode', 'draw_predictions']
 
-# %% ../../nbs/03_results/00_plots.ipynb #dfc350f6
+# %% ../../nbs/03_results/00_plots.ipynb #e0a6fd0b
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.checks import ceil_div
-from ..core.series import Array, Split, recorded, rounded
+from ..core.series import Array, Split, recorded, rounded, token_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -128,7 +128,7 @@ def moment(data: Split, series: int, step: int) -> str:
         return str(time).removeprefix("0 days ")
     return f"time {_short_time(time, data.times[series, : data.lengths[series]])}"
 
-# %% ../../nbs/03_results/00_plots.ipynb #3121b112
+# %% ../../nbs/03_results/00_plots.ipynb #b09b8928
 def draw_feature(ax: "Axes", data: Split, series: int, feature: int, ringed: Sequence[int] = ()) -> None:
     "One feature of one series as a line, with a ring at each step in `ringed`."
     length = data.lengths[series]
@@ -142,6 +142,9 @@ def draw_feature(ax: "Axes", data: Split, series: int, feature: int, ringed: Seq
 
     unit = f"\n({data.units[feature]})" if data.units and data.units[feature] else ""
     ax.set_ylabel(plain(data.feature_names[feature] + unit), rotation=0, ha="right", va="center")
+    if data.vocabulary is not None:
+        tokens = np.unique(values[steps or slice(4)])
+        ax.set_yticks(tokens, list(map(plain, token_names(data, tokens))), fontsize=7)
     ax.margins(y=0.25)
 
 

@@ -60,7 +60,7 @@ def _frame_for(model: TextModel, text: Tokenized) -> Frame:
     types = text.frame.types
     return Frame(text.frame.tokens[:count], text.frame.parts[:count], types and types[:count] + types[-2:])
 
-# %% ../../nbs/11_text/03_prompts.ipynb #a9f3ff58
+# %% ../../nbs/11_text/03_prompts.ipynb #c4b70f49
 def _per_token(name: str, marked: PerStep, tokenized: list[Tokenized], side: str) -> list[Array]:
     "For each text, its entries without any padding, which the tokenizer puts at this `side`."
     rows = [numeric(f"extras[{name!r}]", row) for row in marked.array]
@@ -82,7 +82,8 @@ def _text_inputs(
     for name, marked in extras.items():
         if isinstance(marked, PerStep):
             rows = list(zip(_per_token(name, marked, tokenized, side), tokenized))
-            with_text[name] = replace(marked, array=[row[~text.in_frame] for row, text in rows])
+            owner = marked.belongs_to or (None if marked.removed is None else "events")  # it goes with its token
+            with_text[name] = replace(marked, array=[row[~text.in_frame] for row, text in rows], belongs_to=owner)
             with_frame[IN_FRAME.format(name)] = np.stack(
                 [row[text.in_frame][: len(frame.tokens)] for row, text in rows]
             )
