@@ -659,3 +659,74 @@ def test_instability_names_what_changed_and_is_quiet_otherwise():
     why = explained()
     assert instability(why, explained(seed=1)) is None
     assert "With another reference, feature 0" in instability(why, explained(baseline=[-100.0, 0, 0]))
+
+
+@pytest.mark.parametrize("options", [{}, {"baseline": "samples"}, {"interactions": 4}])
+def test_training_series_fit_in_the_budget_and_in_its_hint(options):
+    train = np.random.default_rng(0).normal(size=(70, 20, 3))
+    rows = []
+
+    def power(x):
+        rows.append(len(x))
+        return x.square().sum((1, 2))
+
+    def rows_for(budget):
+        explainer = wx.Contributions(values(power), method="mc", budget=budget, **options).fit(train)
+        rows.clear()
+        explainer.attribute(train[:1], block=1)
+        return sum(rows)
+
+    with pytest.raises(ValueError, match="Pass budget=") as refusal:
+        rows_for(20)
+    hint = int(str(refusal.value).split("Pass budget=")[1].split()[0])
+    assert rows_for(hint) <= hint
+    assert rows_for(500) <= 500
+
+
+def test_against_meets_the_real_steps_of_a_series_padded_at_the_front():
+    x = np.ones((2, 6, 1))
+    x[1, :3] = 0
+    against = [np.full((6, 1), 2.0), np.array([[2.0], [3], [4]])]
+    why = wx.Contributions(values(lambda x: x.sum((1, 2)))).attribute(x, lengths=[6, 3], against=against)
+    assert_allclose(why.signed[1, :, 0], [0, 0, 0, -1, -2, -3], atol=1e-6)
+
+
+@pytest.mark.parametrize("step", [{"since": -5}, {"at": 1}])
+def test_a_step_in_the_padding_at_the_front_is_refused(step):
+    x = np.ones((2, 6, 1))
+    x[1, :3] = -99
+    with pytest.raises(ValueError, match="outside series 1, which has 3 steps, from 3 to 5"):
+        wx.Contributions(values(lambda x: x.sum((1, 2))), baseline=0.0).attribute(x, lengths=[6, 3], **step)
+
+
+def test_one_player_has_no_pairs_to_plot():
+    explainer = wx.Contributions(values(lambda x: x.sum((1, 2))), baseline=0.0, interactions=2)
+    with pytest.raises(ValueError, match="no pairs"):
+        explainer.attribute(np.ones((1, 1, 1))).plot_interactions(0)
+
+
+@pytest.mark.parametrize("labels", [(-1, 1), (1, 2), (0, 1)])
+def test_a_list_of_targets_may_hold_the_labels_of_a_classifier(labels):
+    from sklearn.linear_model import LogisticRegression
+
+    x = np.random.default_rng(0).normal(size=(20, 3, 1))
+    side = np.where(x[:, 0, 0] > 0, 1, -1)
+    y = np.where(side > 0, labels[1], labels[0])
+    model = LogisticRegression().fit(x[..., 0], y)
+    explainer = wx.Contributions(wx.Predictor(model, context=3), baseline=0.0)
+    assert_allclose(explainer.attribute(x, target=y).output, side * model.decision_function(x[..., 0]), atol=1e-6)
+    if labels == (1, 2):
+        with pytest.raises(ValueError, match="labels as text"):
+            explainer.attribute(x[:2], target=[1, 1])
+
+
+@pytest.mark.parametrize("options, players", [({"block": 2}, 4), ({"players": [0, 0, 0, 1, 1, 1]}, 3), ({}, 8)])
+def test_tables_leave_out_padding_at_the_front(options, players):
+    x = np.arange(1.0, 13).reshape(2, 6, 1)
+    x[1, :2] = 0
+    given = {"lengths": [6, 4], "extras": {"dose": wx.PerStep(np.sin(x))}}
+    explainer = wx.Contributions(values(lambda x, dose: (x + dose).sum((1, 2)))).fit(x, **given)
+    why = explainer.attribute(x, **given, **options)[1]
+    assert why.to_frame()["time"].tolist() == [2, 3, 4, 5] * 2
+    assert len(why.by_player()) == players
+    assert_allclose(why.by_player()["contribution"].sum(), why.output - why.base, atol=1e-5)

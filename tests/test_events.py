@@ -332,3 +332,21 @@ def test_the_command_explains_events(tmp_path, capsys):
     scores = pd.read_csv(tmp_path / "scores.csv", dtype=str, keep_default_na=False)
     assert (scores["event"] != "").sum() == len(df) and {"NA", "007", "'=1+1"} <= set(scores["event"])
     assert "<script>" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("takes_last_axis", [False, True])
+def test_a_last_axis_is_not_broadcast_against_a_models_places(takes_last_axis):
+    class Placed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.places = nn.Embedding(9, 4), nn.Embedding(50, 4)
+
+        def forward(self, x):
+            x = x[..., 0] if takes_last_axis else x
+            states = (self.tokens(x) * self.places(torch.arange(x.shape[1]))).tanh()
+            return (states.cumsum(1) if takes_last_axis else states.mean(1)).sum(-1)
+
+    network, test = Placed(), from_events(log(), **COLUMNS).test[:1]
+    why = wx.Contributions(wx.Predictor(network, output="values"), baseline=0).attribute(test)
+    x = torch.tensor(test.x[:, : test.lengths[0]])
+    assert_allclose(why.output, network(x if takes_last_axis else x[..., 0]).detach().flatten()[-1], atol=1e-6)

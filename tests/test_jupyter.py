@@ -32,6 +32,8 @@ outputs = wx.Contributions(forecaster, baseline=0.0).attribute_outputs(data.trai
 load = pd.DataFrame(dict(zone="north", time=range(60), load=x[..., 0].ravel()))
 forecasts = wx.Forecasts(lambda x: x[:, -2:, 0], load, id="zone", time="time", value="load", context=4, horizon=2)
 backtest = forecasts.backtest([40, 45, 50], ahead=1, progress=False)
+counter = wx.Predictor(lambda tokens: (tokens == 2).sum(1), output="values")
+events = wx.Contributions(counter, baseline=0).attribute(np.array([[1, 2, 3, 2]]))
 episodes = winit.episodes(exp)
 table = wx.evaluate(model, data.train, dict(WinIT=exp), k=2, strategies=["std"])
 assert "matplotlib.pyplot" not in sys.modules  # so that the first plot is what starts the backend
@@ -54,6 +56,7 @@ PLOTS = [
     "why.plot_dependence('pulse')",
     "backtest.plot_backtest('north')",
     "outputs.plot()",
+    "events.plot_timeline(0)",
     "forecast.plot_forecast()",
     "wx.evaluation.plot(table)",
 ]

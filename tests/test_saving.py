@@ -30,6 +30,21 @@ def ward():
     return wx.datasets.from_frame(table, id="id", time="t", label="y", test_fraction=None).test
 
 
+def forecast_revision():
+    load = pd.DataFrame({"zone": "=north", "t": pd.date_range("2024-03-28", periods=100, freq="h", tz="Europe/Berlin")})
+    load[["load", "wind", "heat"]] = series(1, 100)[0]
+    sizes = {"context": 6, "horizon": 3, "past": ["wind"], "future": ["heat"], "period": 3}
+    forecasts = wx.Forecasts(
+        lambda x, future: x[:, -3:].sum(2) + future[..., 0], load, id="zone", time="t", value="load", **sizes
+    )
+    return forecasts.revision(load["t"][75], earlier=load["t"][72], later=load["t"][74])
+
+
+def events():
+    log = pd.DataFrame({"id": [1, 1, 1, 2, 2], "day": [1, 2, 2, 1, 3], "code": ["=a", "b", "NA", "b", "=a"]})
+    return wx.datasets.from_events(log, id="id", time="day", code="code", test_fraction=None).test
+
+
 def things():
     """One of each kind. The files in formats/ were made from these."""
     model, data = wx.models.GRUClassifier(D, hidden=4), ward()
@@ -39,6 +54,17 @@ def things():
         "ordshap": wx.OrdShap(model, baseline=0.0).attribute(data, block=2),
         "contributions": wx.Contributions(model, baseline=0.0).attribute(data, since=1),
         "fo": wx.baselines.FO(model).attribute(data),
+    }
+    three = wx.models.GRUClassifier(D, hidden=4, n_classes=3)
+    rising = wx.Predictor(lambda x: x[..., 0].float().cumsum(1).square().sum(1), output="values")
+    made |= {
+        "outputs": wx.Contributions(three, baseline=0.0, interactions=2).attribute_outputs(
+            data, players=[0, 0, 1, 1, 2]
+        ),
+        "revision": forecast_revision(),
+        "events": wx.Contributions(rising).attribute(events()),
+        "moves": wx.OrdShap(rising, moves=True, interactions=2).attribute(events()),
+        "items": wx.Contributions.for_items(lambda lists: [len("".join(each)) ** 2 for each in lists], ["=a", "bcd"]),
     }
     made |= {name: getattr(wx.models, name)(D, hidden=8, layers=1, n_classes=3, seed=7).eval() for name in MODELS}
     options = {"GRUGenerator": {"hidden": 3, "horizon": 2, "epochs": 2}}
@@ -51,7 +77,7 @@ def behaviour(thing):
         return thing(torch.tensor([[1, 2, 0]]) if tokens else torch.tensor(series(1, 3))).detach().numpy()
     if hasattr(thing, "forecast"):
         return thing.forecast(torch.tensor(series(1, 3)), torch.arange(3), 2, torch.full((1, 3, 1, 2, D), 0.3)).numpy()
-    thing.plot(1)
+    thing.plot(len(thing) - 1)
     return thing.to_frame().select_dtypes("number").to_numpy(float)
 
 
@@ -69,7 +95,7 @@ def test_round_trips(tmp_path):
 @pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
 def test_every_released_format_opens(version):
     with np.load(FORMATS / str(version) / "expected.npz") as expected:
-        assert len(expected) >= (12 if version == 1 else 13)
+        assert len(expected) == {1: 12, 2: 13, 3: 18}[version]
         for name in expected:
             assert_allclose(behaviour(wx.load(FORMATS / str(version) / name)), expected[name], atol=1e-5)
     table = wx.load(FORMATS / str(version) / "winit.wx").to_frame()

@@ -1,5 +1,6 @@
 """Contributions' estimators, references and players, against enumeration and closed forms."""
 
+import gc
 import re
 from dataclasses import replace
 from itertools import combinations, product
@@ -15,6 +16,7 @@ from torch import nn
 
 import winordx as wx
 from winordx.core.series import as_split
+from winordx.games.model_game import ModelGame
 
 
 def arrays(function, **options):
@@ -589,3 +591,20 @@ def test_bad_targets_and_outputs_are_refused_after_the_probe_alone(tmp_path):
     with pytest.raises(ValueError, match=r"'day' failed.*one number for each row"):
         explainer.attribute_outputs(x, {"day": lambda y: y.sum(0)})
     assert model.rows < 100
+
+
+@pytest.mark.parametrize("method", ["mc", "gradients"])
+def test_a_series_game_is_freed_without_the_garbage_collector(method):
+    games_alive = []
+
+    def model(x):
+        games_alive.append(sum(type(thing) is ModelGame for thing in gc.get_objects(0)))
+        return cubic(x)
+
+    gc.collect()
+    gc.disable()
+    try:
+        wx.Contributions(values(model), method=method, baseline=0.0, budget=400).attribute(doubles(8, 10, 2))
+    finally:
+        gc.enable()
+    assert 1 <= max(games_alive) <= 3

@@ -6,11 +6,11 @@
 __all__ = ['T', 'BoundModel', 'static_extras', 'inputs_for', 'RefusesMissing', 'check_unmarked', 'with_lengths_placed', 'bind',
            'check_missing', 'model_failure', 'with_gradients', 'gradient_rows']
 
-# %% ../../nbs/02_calling/04_binding.ipynb #082adf78
+# %% ../../nbs/02_calling/04_binding.ipynb #6a77234a
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -447,17 +447,39 @@ def with_lengths_placed(caller: Caller, inputs: Inputs) -> Caller:
         return replace(caller, form=replace(caller.form, lengths_on_device="device" in str(error)))
     return caller
 
-# %% ../../nbs/02_calling/04_binding.ipynb #086c381c
+# %% ../../nbs/02_calling/04_binding.ipynb #959a1c5d
+def _embeds_the_last_axis(caller: Caller, inputs: Inputs, spec: CallSpec) -> bool:
+    "Whether the model hands its tokens to an embedding as (series, time, 1)."
+    shapes: list[torch.Size] = []
+    with ExitStack() as hooks:
+        for layer in modules_behind(caller.module):
+            if isinstance(layer, nn.Embedding):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape)))
+        BoundModel(caller, spec).predictions(inputs[:1])
+    return any(len(shape) == 3 and shape[2] == 1 for shape in shapes)
+
+
 def _probe_either_shape(caller: Caller, inputs: Inputs, steps: int | None) -> CallSpec:
-    "A split's tokens are (series, time, 1), while most models of tokens take (series, time)."
+    """A split's tokens are (series, time, 1), while most models of tokens take (series, time).
+
+    Such a model may fail on the last axis. Or it broadcasts it against its places, and seems to answer each step.
+    """
+
+    def probed(flat: bool) -> CallSpec:
+        return probe(with_lengths_placed(replace(caller, form=replace(caller.form, flat=flat)), inputs), inputs, steps)
+
+    if not caller.form.tokens or caller.form.flat or inputs.data.x.shape[2] != 1:
+        return probed(caller.form.flat)
     try:
-        return probe(with_lengths_placed(caller, inputs), inputs, steps)
-    except ValueError as error:
-        if caller.form.tokens and not caller.form.flat and inputs.data.x.shape[2] == 1:
-            with suppress(ValueError):
-                flat = replace(caller, form=replace(caller.form, flat=True))
-                return probe(with_lengths_placed(flat, inputs), inputs, steps)
-        raise error
+        spec = probed(flat=False)
+    except ValueError:
+        with suppress(ValueError):
+            return probed(flat=True)
+        raise
+    if spec.axes.time is not None and _embeds_the_last_axis(caller, inputs, spec):
+        with suppress(ValueError):
+            return probed(flat=True)
+    return spec
 
 
 @contextmanager

@@ -69,15 +69,17 @@ from winordx.text.items import (
 from ..text.prompts import prepare_texts, with_prompts_counted
 from ..text.texts import Texts
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #4774307c
+# %% ../../nbs/12_contributions/08_explainer.ipynb #4e26fd35
 def _steps(argument: str, step: int, data: Split) -> Array:
     "(series,): `step` in each series."
     steps = data.lengths + step if whole_number(argument, step, None) < 0 else np.full(len(data), step)
-    outside = np.flatnonzero((steps < 0) | (steps >= data.lengths))
+    firsts = data.real.argmax(1)
+    outside = np.flatnonzero((steps < firsts) | (steps >= data.lengths))
     if len(outside):
         series = outside[0]
         raise ValueError(
-            f"{argument}={step} is outside series {series}, which has {data.lengths[series]} steps. "
+            f"{argument}={step} is outside series {series}, which has {data.real[series].sum()} steps, "
+            f"from {firsts[series]} to {data.lengths[series] - 1}. "
             "A negative number counts from each series' end."
         )
     return steps
@@ -114,13 +116,13 @@ def _counterparts(against: Series, data: Split) -> Array:
         )
     if set(given.feature_names) == set(data.feature_names):
         given = replace(given, x=given.x[..., [given.feature_names.index(name) for name in data.feature_names]])
-    mismatched = np.flatnonzero((given.lengths != data.lengths) & (given.lengths != data.x.shape[1]))
+    lengths = data.real.sum(1)
+    mismatched = np.flatnonzero((given.lengths != lengths) & (given.lengths != data.x.shape[1]))
     if len(mismatched):
         series = mismatched[0]
-        raise ValueError(
-            f"against has {given.lengths[series]} steps for series {series}, and x {data.lengths[series]}."
-        )
-    values = given.x[:, np.arange(data.x.shape[1]).clip(max=given.x.shape[1] - 1)]
+        raise ValueError(f"against has {given.lengths[series]} steps for series {series}, and x {lengths[series]}.")
+    steps = np.arange(data.x.shape[1]) - (data.real.argmax(1) * (given.lengths == lengths))[:, None]
+    values = np.take_along_axis(given.x, steps.clip(0, given.x.shape[1] - 1)[..., None], 1)
     odd_gaps = np.argwhere((np.isnan(values) != np.isnan(data.x)) & data.real[..., None])
     if len(odd_gaps):
         series, step, feature = odd_gaps[0]
@@ -162,7 +164,7 @@ def _checked_outputs(outputs: Any) -> dict[Any, Any] | None:
         for name, output in outputs.items()
     }
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #8f1e35b6
+# %% ../../nbs/12_contributions/08_explainer.ipynb #ff047ca7
 class _Started(NamedTuple):
     "A series whose game is ready."
 
@@ -188,6 +190,20 @@ class Call:
     several: bool = False  # whether many outputs are explained
     outputs: Mapping[Any, Any] | None = None  # which, by name; None for all
     texts: Texts | None = None
+    listed: bool = False  # whether `targets` came as a list, which may hold the model's own labels
+
+    def targets_for(self, model: BoundModel) -> Sequence[Target | None]:
+        "`targets`, with a list of class labels, such as -1 and 1, as their names."
+        classes, names = model.spec.classes or (), list(map(str, self.targets))
+        if not self.listed or not set(names) <= set(classes):
+            return self.targets
+        places = [str(classes.index(name)) for name in names]
+        if places != names and set(self.targets) <= set(range(len(classes))):
+            raise ValueError(
+                f"target holds {list(self.targets)}, which may be labels among the classes {classes}, or count them "
+                "from 0. Pass the labels as text, as in labels.astype(str)."
+            )
+        return names
 
     def index_of(self, model: BoundModel, target: Target | None, argument: str = "target") -> int | None:
         if self.texts is None or isinstance(target, tuple):
@@ -230,7 +246,7 @@ class Call:
         versus = self.index_of(model, self.versus, "versus")
         if versus is not None:
             check_versus(model.outputs)
-        wanted = list(self.wanted(model).values()) if self.several else self.targets
+        wanted = list(self.wanted(model).values()) if self.several else self.targets_for(model)
         for index in [self.index_of(model, target) for target in wanted if not callable(target)]:
             if versus is None:
                 model.outputs.fixed_target(index)
@@ -281,7 +297,8 @@ class Call:
             series = group[place : place + 1]
             raws = [raw[place] for raw in predicted]
             model.outputs.check_range(raws[-1])
-            readout = self.readout(model, raws[-1][window.prediction], self.targets[Arguments.of(series).target])
+            target = self.targets_for(model)[Arguments.of(series).target]
+            readout = self.readout(model, raws[-1][window.prediction], target)
             whole_vocabulary = self.texts is not None and self.texts.task == "next token"
             kept = [readout.outputs[0].target] if whole_vocabulary else list(range(model.outputs.size))
             predictions: Array = np.full((inputs.data.x.shape[1], len(kept)), np.nan, model.numpy_dtype)
@@ -381,7 +398,7 @@ def _padded_in_time(fields: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
         fields[name] = np.pad(fields[name], padding)
     return fields
 
-# %% ../../nbs/12_contributions/08_explainer.ipynb #3c6615a2
+# %% ../../nbs/12_contributions/08_explainer.ipynb #d509961d
 class Contributions(GameExplainer[Any]):
     """Say what one prediction rests on, in parts that add up.
 
@@ -473,7 +490,7 @@ class Contributions(GameExplainer[Any]):
         meta: dict[str, Any] = {"target": self.target, "at": int(at), "since": None if since is None else int(since)}
         if isinstance(target, list | range | pd.Series | pd.Index) or getattr(target, "ndim", 0) > 0:
             targets, numbers = _numbered_targets(in_series_order("target", target, inputs.data), len(inputs))
-            inputs, call = inputs.with_per_series(target=numbers), replace(call, targets=targets)
+            inputs, call = inputs.with_per_series(target=numbers), replace(call, targets=targets, listed=True)
             meta |= {"target": None, "targets": targets}
         elif target is not None:
             meta["target"] = check_target(target)
@@ -781,7 +798,8 @@ class Contributions(GameExplainer[Any]):
 
         embeds = not tokens and any(isinstance(layer, nn.Embedding) for layer in modules_behind(self.predictor.model))
         looking_for_codes = embeds * 2 * (4 + len(inputs.extras))
-        solver = replace(self.solver, reserved=PROBE_ROWS + 4 + looking_for_codes)
+        trying_the_mean = 1 + len(references.samples or ()) if budget and references.kind == "fair" else 0
+        solver = replace(self.solver, reserved=PROBE_ROWS + 4 + looking_for_codes + trying_the_mean)
         return inputs, Call(solver, references, grouping, self.scale, [self.target], self.versus, self.seed), tokens
 
     def _run_call(

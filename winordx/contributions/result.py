@@ -38,7 +38,7 @@ from ..results.totals import draw_backtest, draw_beeswarm, draw_dependence
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/12_contributions/06_result.ipynb #62771d10
+# %% ../../nbs/12_contributions/06_result.ipynb #db3d4f87
 def _continued(past: Line, future: Line) -> Line:
     "One line from two."
     names = "scores", "errors", "values", "expected"
@@ -140,7 +140,9 @@ class ContributionExplanation(Explanation):
             account = self._account(series, quoted=False)
             scores, errors = account.scores_and_errors
             names = [account.name(player) for player in account.players]
-            tables.append(pd.DataFrame({"series": series, "player": names, "contribution": scores, "se": errors}))
+            table = pd.DataFrame({"series": series, "player": names, "contribution": scores, "se": errors})
+            first = self.data[series].real.argmax()
+            tables.append(table[[player.line.axis != "time" or player.end >= first for player in account.players]])
         return pd.concat(tables, ignore_index=True)
 
     def to_frame(self) -> pd.DataFrame:
@@ -290,6 +292,8 @@ class ContributionExplanation(Explanation):
     ) -> "Figure":
         "A map of `interactions`. Red pairs add more together than apart, and blue ones cover for each other."
         names, effects, _ = self._interactions(series)
+        if len(names) < 2:
+            raise ValueError(f"Series {series} has no pairs: at most one of its players differs from the reference.")
         below_diagonal = np.where(np.tri(len(names), k=-1, dtype=bool), effects, np.nan)[1:, :-1]
         title = f"Series {self.ids[series]}, {self._account(series).quantity}"
         return draw_map(below_diagonal, list(names[1:]), list(names[:-1]), "interaction", title)
@@ -545,12 +549,13 @@ class ContributionExplanation(Explanation):
     def _players_of_cells(self, series: int) -> Array:
         "The name of each cell's player, step by step."
         length, columns = self.lengths[series], len(self.names)
+        real = self.data[series].real[0, :length]
         account = self._account(series, quoted=False)
         names = np.array([account.name(player) for player in account.players], object)
         if self.labels is not None:
-            return names[np.broadcast_to(self._arguments["labels"][series, :length], (length, columns))].ravel()
+            return names[np.broadcast_to(self._arguments["labels"][series, :length], (length, columns))][real].ravel()
         blocks = np.arange(length) // self._block[series]
-        return names[blocks[:, None] + (blocks[-1] + 1) * np.arange(columns) * (self._letters is None)].ravel()
+        return names[blocks[:, None] + (blocks[-1] + 1) * np.arange(columns) * (self._letters is None)][real].ravel()
 
     def _cell_table(self, series: Array, steps: Array, columns: Array) -> pd.DataFrame:
         table = super()._cell_table(series, steps, columns)
@@ -575,7 +580,8 @@ class ContributionExplanation(Explanation):
             }
             table |= when(self._timeline(series), 0, places) if in_time else {}
             table |= {"feature": names, "value": line.values, "score": np.abs(line.scores), "signed": line.scores}
-            tables.append(pd.DataFrame(table | {"se": line.errors}))
+            is_real = places >= in_time * self.data[series].real.argmax()
+            tables.append(pd.DataFrame(table | {"se": line.errors})[is_real])
         return pd.concat(tables, ignore_index=True)
 
     def _top_players(self, k: int, series: int) -> pd.DataFrame:

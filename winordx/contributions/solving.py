@@ -277,7 +277,7 @@ class OneSeries:
             shared[X] = shared[X] + np.einsum("ptf,po->tfo", shares, values[: len(shares)])
         return shared
 
-# %% ../../nbs/12_contributions/07_solving.ipynb #0a3b3a88
+# %% ../../nbs/12_contributions/07_solving.ipynb #33c1d470
 METHODS = ("auto", "exact", "gradients", "mc")
 _MOST_BY_DEFAULT = 4096  # players, by calls
 _GOOD_ENOUGH = 0.01  # the squared error, as a share of the signal, at which gradients stop by default
@@ -369,8 +369,9 @@ class ShapleySolver:
     def _too_small(self, one: OneSeries, players: int, outputs: int = 1) -> ValueError:
         least = ByGradients.least_calls(outputs) if self.method == "gradients" else ByCalls.least_calls(players)
         enough = least + self.reserved + one.spent + len(one.reference) + 12 * (one.arguments.at + 1 < len(one.real[X]))
-        if self.interactions:
-            enough = max(enough + 3 * interaction_calls(self.interactions), 4 * enough // 3 + 1)
+        # The pairs take a quarter of any budget, and so may training series: as references, and to try the mean.
+        quarters = bool(self.interactions) + (one.reference.kind in ("fair", "mean", "samples"))
+        enough = 4 * (enough + 3 * interaction_calls(self.interactions or 0)) // (4 - quarters)
         other_way = ", use a larger block=" if one.grouping.block else ""
         return ValueError(
             f"budget={self.budget} is too small to probe the model and score {players} player{'s' * (players > 1)}. "

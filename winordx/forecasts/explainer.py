@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Quantity', 'WindowReferences', 'Comparison', 'WindowContributions', 'Forecasts']
 
-# %% ../../nbs/14_forecasts/04_explainer.ipynb #0e8726dd
+# %% ../../nbs/14_forecasts/04_explainer.ipynb #91fd8535
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ from ..core.storage import digest
 from .libraries import ChronosModel, DartsModel, Library, with_places
 from .recursion import MLForecastModel
 from .references import expected_course, usual_references
-from .table import Table, Windows
+from .table import ForecastTable, Windows
 from ..games.players import X
 from ..games.readout import Readout
 from ..games.references import Reference
@@ -95,12 +95,12 @@ def _quantile_weights(quantile: Any, levels: Sequence[float] | None, value: str)
         return matches[1] - matches[0], f"the width from the {low} to the {high} quantile of {value}"
     return matches[0], f"the median of {value}" if low == "50%" else f"the {low} quantile of {value}"
 
-# %% ../../nbs/14_forecasts/04_explainer.ipynb #60998f6c
+# %% ../../nbs/14_forecasts/04_explainer.ipynb #f1df9bd4
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WindowReferences(References):
     "Looks up the references of each window."
 
-    table: Table
+    table: ForecastTable
     of_window: Callable[[Windows], References]
     read: Array | bool = True  # (column,): False where a column keeps its real past, which is then not its usual one
 
@@ -199,7 +199,7 @@ class WindowContributions(Contributions):
             warnings.filterwarnings("ignore", "Every contribution is 0")  # of a forecast, that is an answer: no news
             return self.comparison.told(super()._explain(model, inputs, progress, call, {**meta, **self.facts}))
 
-# %% ../../nbs/14_forecasts/04_explainer.ipynb #cbbb94f5
+# %% ../../nbs/14_forecasts/04_explainer.ipynb #f5cc08ef
 _LIBRARIES: dict[str, Callable[..., Library]] = {
     "mlforecast": MLForecastModel,
     "darts": DartsModel,
@@ -207,7 +207,7 @@ _LIBRARIES: dict[str, Callable[..., Library]] = {
 }
 
 
-def _library_of(model: Any, table: Table, quantiles: Sequence[float] | None) -> Library | None:
+def _library_of(model: Any, table: ForecastTable, quantiles: Sequence[float] | None) -> Library | None:
     packages = [cls.__module__.partition(".")[0] for cls in type(model).__mro__]
     known = [package for package in packages if package in _LIBRARIES and not isinstance(model, torch.nn.Module)]
     return _LIBRARIES[known[0]](model, table, quantiles) if known else None
@@ -224,7 +224,7 @@ def _forecast_in(select: Any, shape: tuple[int, ...], answer: Any) -> Tensor:
     return forecast.reshape(-1, *shape)
 
 
-def _categories(table: Table, model: Any) -> Categories:
+def _categories(table: ForecastTable, model: Any) -> Categories:
     "The columns that hold codes. To a model with an embedding, a few whole numbers may be codes too."
     embeds = any(map(has_embedding, modules_behind(model)))
     codes, names = {}, {}
@@ -243,7 +243,7 @@ def _categories(table: Table, model: Any) -> Categories:
 def _given_references(expected: Mapping[int, Array], window: Windows) -> References:
     return References("earlier", expected[window.series[0]][None])
 
-# %% ../../nbs/14_forecasts/04_explainer.ipynb #26134cf4
+# %% ../../nbs/14_forecasts/04_explainer.ipynb #8ac9d4da
 _OF_ESTIMATOR = ("method", "budget", "tol", "interactions", "seed")
 _OF_CALL = ("block", "n_jobs", "out", "progress")
 
@@ -294,7 +294,7 @@ class Forecasts:
     ) -> None:
         self.period = None if period is None else whole_number("period", period)
         levels = None if quantiles is None else _checked_levels("quantiles", quantiles)
-        self._table = Table(df, id, time, value, context, horizon, past, future, static)
+        self._table = ForecastTable(df, id, time, value, context, horizon, past, future, static)
         self._library = _library_of(model, self._table, levels)
         if self._library is not None and inputs != "auto":
             raise ValueError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DECILES', 'Library', 'with_places', 'require_columns', 'ChronosModel', 'DartsModel']
 
-# %% ../../nbs/14_forecasts/02_libraries.ipynb #49404eb6
+# %% ../../nbs/14_forecasts/02_libraries.ipynb #d6055764
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,9 +23,9 @@ from ..calling.predictor import first_weight
 from ..core.checks import ceil_div
 from ..core.inputs import Inputs
 from ..core.series import Array, to_numpy
-from .table import Table, Windows
+from .table import ForecastTable, Windows
 
-# %% ../../nbs/14_forecasts/02_libraries.ipynb #458cf338
+# %% ../../nbs/14_forecasts/02_libraries.ipynb #1717dbd1
 DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
@@ -35,7 +35,7 @@ class Library(ABC):
     route = "library"  # for `meta`
     winordx_batch_factor = 32  # a call of a library has a high fixed cost, so its batches are this much larger
 
-    def __init__(self, model: Any, table: Table, quantiles: Sequence[float] | None) -> None:
+    def __init__(self, model: Any, table: ForecastTable, quantiles: Sequence[float] | None) -> None:
         self.model = model
         self.table = table
         self.quantiles = quantiles  # of the forecast's last axis, if it has one
@@ -97,11 +97,11 @@ def require_columns(argument: str, given: Sequence[Any], needed: bool) -> None:
     if needed and not given:
         raise ValueError(f"This model was fitted with {argument} columns. Name them in {argument}=.")
 
-# %% ../../nbs/14_forecasts/02_libraries.ipynb #d8ef77c3
+# %% ../../nbs/14_forecasts/02_libraries.ipynb #41f7419e
 class ChronosModel(Library):
     "A Chronos pipeline."
 
-    def __init__(self, model: Any, table: Table, quantiles: Sequence[float] | None) -> None:
+    def __init__(self, model: Any, table: ForecastTable, quantiles: Sequence[float] | None) -> None:
         for argument, given in [("past", table.past), ("future", table.future), ("static", table.static)]:
             if given:
                 raise ValueError(
@@ -128,7 +128,7 @@ class ChronosModel(Library):
             forecasts += [to_numpy(row).reshape(self.table.horizon, -1) for row in quantiles]
         return np.stack(forecasts)
 
-# %% ../../nbs/14_forecasts/02_libraries.ipynb #c8767a2b
+# %% ../../nbs/14_forecasts/02_libraries.ipynb #6fc34771
 _SAMPLES = 200
 
 
@@ -147,7 +147,7 @@ def _in_fitted_order(model: Any, names: Sequence[Any], kind: str, fitted: Any) -
 class DartsModel(Library):
     "A fitted darts model of one value."
 
-    def __init__(self, model: Any, table: Table, quantiles: Sequence[float] | None) -> None:
+    def __init__(self, model: Any, table: ForecastTable, quantiles: Sequence[float] | None) -> None:
         from darts.models.forecasting.forecasting_model import GlobalForecastingModel
 
         if model.output_chunk_shift:

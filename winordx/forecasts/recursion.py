@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MLForecastModel', 'Recursion']
 
-# %% ../../nbs/14_forecasts/03_recursion.ipynb #e95aab48
+# %% ../../nbs/14_forecasts/03_recursion.ipynb #9707bbc5
 import warnings
 from collections.abc import Sequence
 from copy import copy, deepcopy
@@ -16,9 +16,9 @@ import pandas as pd
 
 from ..core.series import Array
 from .libraries import Library, require_columns
-from .table import Table, Windows
+from .table import ForecastTable, Windows
 
-# %% ../../nbs/14_forecasts/03_recursion.ipynb #bc3e2067
+# %% ../../nbs/14_forecasts/03_recursion.ipynb #69c64774
 def _reach(ts: Any) -> int | None:
     "How many steps the features of a forecast rest on, if that is a fixed number."
     kinds = [type(transform).__name__ for transform in [*ts.transforms.values(), *(ts.target_transforms or ())]]
@@ -31,7 +31,7 @@ def _reach(ts: Any) -> int | None:
 class MLForecastModel(Library):
     "A fitted `MLForecast`. If it holds several regressors, they are the quantiles."
 
-    def __init__(self, model: Any, table: Table, quantiles: Sequence[float] | None) -> None:
+    def __init__(self, model: Any, table: ForecastTable, quantiles: Sequence[float] | None) -> None:
         from utilsforecast.processing import offset_times
 
         super().__init__(model, table, quantiles)

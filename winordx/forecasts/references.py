@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EARLIER_WINDOWS', 'usual_course', 'usual_references', 'expected_course']
 
-# %% ../../nbs/14_forecasts/01_references.ipynb #24d3f6ef
+# %% ../../nbs/14_forecasts/01_references.ipynb #cead3773
 from collections.abc import Collection
 
 import numpy as np
@@ -14,13 +14,15 @@ import pandas as pd
 from ..contributions.solving import References
 from ..core.inputs import Inputs
 from ..core.series import Array, as_split
-from .table import Table, Windows
+from .table import ForecastTable, Windows
 
-# %% ../../nbs/14_forecasts/01_references.ipynb #a3292027
+# %% ../../nbs/14_forecasts/01_references.ipynb #bfda8477
 EARLIER_WINDOWS = 4
 
 
-def usual_course(table: Table, window: Windows, period: int | None, codes: Collection[int], last: int = 0) -> Array:
+def usual_course(
+    table: ForecastTable, window: Windows, period: int | None, codes: Collection[int], last: int = 0
+) -> Array:
     "(context + horizon, column), for one `window`, from steps before it. None is later than origin + `last`."
     period = period or 1
     reach = EARLIER_WINDOWS * (table.context if EARLIER_WINDOWS * table.context >= period else period)
@@ -44,9 +46,9 @@ def usual_course(table: Table, window: Windows, period: int | None, codes: Colle
         profile[:, column] = pd.DataFrame(cycles[..., column]).mode().iloc[0]
     return profile[(np.arange(1 - table.context, table.horizon + 1) - steps[-1] - 1) % period]
 
-# %% ../../nbs/14_forecasts/01_references.ipynb #cfc98042
+# %% ../../nbs/14_forecasts/01_references.ipynb #3e452e4e
 def usual_references(
-    table: Table, window: Windows, period: int | None, codes: Collection[int], read: Array
+    table: ForecastTable, window: Windows, period: int | None, codes: Collection[int], read: Array
 ) -> References:
     "For one `window`. Columns whose past the model does not `read`, (column,), keep their values, and so do not play."
     context = table.context
@@ -65,8 +67,10 @@ def usual_references(
     extras = {name: np.broadcast_to(array, (len(earlier), *array.shape)) for name, array in future.items()}
     return References("fair", stand_ins, future, Inputs(as_split(earlier), extras))
 
-# %% ../../nbs/14_forecasts/01_references.ipynb #27733e42
-def expected_course(table: Table, window: Windows, said: Array, period: int | None, codes: Collection[int]) -> Array:
+# %% ../../nbs/14_forecasts/01_references.ipynb #75b6ea2a
+def expected_course(
+    table: ForecastTable, window: Windows, said: Array, period: int | None, codes: Collection[int]
+) -> Array:
     "(context, column): one `window` as it was expected. `said` has the earlier forecast of each step since then."
     arrived = len(said)
     steps = np.arange(1 - table.context, 1)

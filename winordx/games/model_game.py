@@ -90,7 +90,7 @@ class BlendedEmbeddings(TorchFunctionMode):
             self.watched[id(result)] = result, codes, torch.cat(origins, *args, **kwargs)
         return result
 
-# %% ../../nbs/10_games/05_model_game.ipynb #1bac3bd4
+# %% ../../nbs/10_games/05_model_game.ipynb #07ee2b11
 class Rows(NamedTuple):
     "Some rows for the model."
 
@@ -117,7 +117,8 @@ class ModelGame(Game):
         codes: Mapping[str, Array] | None = None,  # for each input that holds codes, where; it broadcasts
         absent_matter: bool = True,
     ) -> None:
-        super().__init__(self._mean_over_references, len(players), units=players.units, absent_matter=absent_matter)
+        super().__init__(self.function, len(players), units=players.units, absent_matter=absent_matter)
+        del self.function  # as a field, the method would tie the game to itself, and keep it in memory after its series
         self.model = model
         self.roster = players
         self.reference = reference
@@ -153,7 +154,8 @@ class ModelGame(Game):
         repeated = rows.take(np.arange(len(coalitions)).repeat(count)) if count > 1 else rows
         return repeated._replace(references=np.tile(np.arange(count), len(coalitions)))
 
-    def _mean_over_references(self, present: Array, place: Array) -> Array:
+    def function(self, present: Array, place: Array) -> Array:
+        "(rows, outputs): the mean over the references."
         places = place[:, np.unique(self.units, return_index=True)[1]]
         (outputs,) = ask_together([(self, self.rows_for(present, places))])
         return outputs.reshape(len(present), len(self.reference), -1).mean(1)

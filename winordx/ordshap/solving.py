@@ -62,8 +62,8 @@ def _sample_pairs(game: Game, rng: np.random.Generator, pairs: int, orders: int)
     outputs = above_base(game, *_rows_of_pairs(present, place, orders))
     return _Pairs(present, place, outputs.reshape(pairs, 2, orders))
 
-# %% ../../nbs/13_ordshap/05_solving.ipynb #f9fe241b
-class _Piece(NamedTuple):
+# %% ../../nbs/13_ordshap/05_solving.ipynb #2d8d8935
+class _DesignRows(NamedTuple):
     "Some rows of the regression."
 
     design: Array  # (rows, 2 × players): the columns of a, then those of beta
@@ -96,7 +96,7 @@ def _offsets(game: Game, place: Array) -> Array:
     "(rows, players): each player's place, standardised."
     return (place[:, game.units] - (game.places - 1) / 2) / _place_sd(game)
 
-# %% ../../nbs/13_ordshap/05_solving.ipynb #6fba0ed3
+# %% ../../nbs/13_ordshap/05_solving.ipynb #54c28dc2
 class _Regression:
     "The regression on some sampled pairs, whose coefficients a must add up to `total`."
 
@@ -108,7 +108,7 @@ class _Regression:
         self.count, _, self.orders = pairs.gains.shape
         self.equations = self._equations(np.arange(self.count))
 
-    def pieces(self, chosen: Array) -> Iterator[_Piece]:
+    def pieces(self, chosen: Array) -> Iterator[_DesignRows]:
         "The rows of the `chosen` pairs."
         for part in np.array_split(chosen, ceil_div(len(chosen) * self.orders * self.game.players, 2**18)):
             self.on_step()
@@ -116,7 +116,7 @@ class _Regression:
             share = present.mean(1, keepdims=True)
             offsets = _offsets(self.game, place)
             design = np.hstack([present - share, present * offsets])
-            yield _Piece(design, self.pairs.gains[part].ravel() - share[:, 0] * self.total, offsets)
+            yield _DesignRows(design, self.pairs.gains[part].ravel() - share[:, 0] * self.total, offsets)
 
     def _equations(self, chosen: Array) -> _Equations:
         gram = np.zeros((2 * self.game.players,) * 2)
@@ -198,8 +198,8 @@ class LeastSquares(OrderEstimator):
         errors = np.stack([value_se, fit_se[players:] / _place_sd(self.game)])
         return self.as_estimate(scores, errors, total_se)
 
-# %% ../../nbs/13_ordshap/05_solving.ipynb #e5321c5e
-def _corrections(piece: _Piece, residuals: Array, pair_rows: int) -> Array:
+# %% ../../nbs/13_ordshap/05_solving.ipynb #3bcf1c03
+def _corrections(piece: _DesignRows, residuals: Array, pair_rows: int) -> Array:
     "(pairs, fits, 2 × players): what each pair says the fits lack. `residuals` is (fits, rows)."
     players = piece.offsets.shape[1]
     harmonic = (1 / np.arange(1, players)).sum()
@@ -306,7 +306,7 @@ class Schedule(NamedTuple):
         "The most rows that all of it takes."
         return (self.calls + self.placement_calls) * price.per_call + self.move_calls + self.pair_calls
 
-# %% ../../nbs/13_ordshap/05_solving.ipynb #1357571b
+# %% ../../nbs/13_ordshap/05_solving.ipynb #4103005b
 _MANY = 100  # players
 
 
@@ -413,7 +413,7 @@ class Solver:
         players = game.players
         needed = bisect_left(range(10**12), True, key=is_enough)
         amount = "far too many" if needed == 10**12 else f"{needed:,}"
-        way_out = "A larger budget=, or fewer players (block= joins steps), would do."
+        way_out = "A larger budget=, or fewer players (in a series, block= joins steps), would do."
         if self.method == "exact":
             return ValueError(
                 f"method='exact' needs {amount} calls for {players} players. Use method='auto' to estimate. {way_out}"

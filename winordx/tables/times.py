@@ -200,8 +200,8 @@ def _number_times(values: Column) -> Times:
             return Times(dates)
     return Times(values)
 
-# %% ../../nbs/06_tables/01_times.ipynb #2f6c06a2
-class _Layout(NamedTuple):
+# %% ../../nbs/06_tables/01_times.ipynb #430e619a
+class _DateLayout(NamedTuple):
     pattern: str  # with groups for some of the year, the month and the day
     spelling: str | None  # a format that restores the zeros which a number loses; None for the cell as it is
     needs_order: bool  # whether it counts only if the rows are in its order
@@ -211,21 +211,21 @@ _DAY = r"(?P<d>0[1-9]|[12]\d|3[01])"
 _MONTH = r"(?P<m>0[1-9]|1[0-2])"
 _YEAR = r"(?P<y>(?:19|20)\d\d)"
 _LAYOUTS = {
-    "month.year": _Layout(rf"{_MONTH}\.{_YEAR}", "07.4f", False),
-    "year.month": _Layout(rf"{_YEAR}[.,](?P<m>[1-9]|1[0-2])", None, False),
-    "ddmmyyyy": _Layout(_DAY + _MONTH + _YEAR, "08.0f", False),
-    "mmddyyyy": _Layout(_MONTH + _DAY + _YEAR, "08.0f", False),
-    "mmyyyy": _Layout(_MONTH + _YEAR, "06.0f", True),
-    "ddmmyy": _Layout(rf"{_DAY}{_MONTH}(?P<y>\d\d)", "06.0f", True),
-    "mmddyy": _Layout(rf"{_MONTH}{_DAY}(?P<y>\d\d)", "06.0f", True),
-    "day.month": _Layout(rf"{_DAY}\.{_MONTH}", "05.2f", True),
-    "month.yy": _Layout(rf"{_MONTH}\.(?P<y>\d\d)", "05.2f", True),
-    "week.year": _Layout(rf"(?P<d>[0-5]\d)\.{_YEAR}", "07.4f", True),
-    "year.week": _Layout(r"(?P<y>\d+)[.,](?P<d>[1-9]\d?)", None, True),
+    "month.year": _DateLayout(rf"{_MONTH}\.{_YEAR}", "07.4f", False),
+    "year.month": _DateLayout(rf"{_YEAR}[.,](?P<m>[1-9]|1[0-2])", None, False),
+    "ddmmyyyy": _DateLayout(_DAY + _MONTH + _YEAR, "08.0f", False),
+    "mmddyyyy": _DateLayout(_MONTH + _DAY + _YEAR, "08.0f", False),
+    "mmyyyy": _DateLayout(_MONTH + _YEAR, "06.0f", True),
+    "ddmmyy": _DateLayout(rf"{_DAY}{_MONTH}(?P<y>\d\d)", "06.0f", True),
+    "mmddyy": _DateLayout(rf"{_MONTH}{_DAY}(?P<y>\d\d)", "06.0f", True),
+    "day.month": _DateLayout(rf"{_DAY}\.{_MONTH}", "05.2f", True),
+    "month.yy": _DateLayout(rf"{_MONTH}\.(?P<y>\d\d)", "05.2f", True),
+    "week.year": _DateLayout(rf"(?P<d>[0-5]\d)\.{_YEAR}", "07.4f", True),
+    "year.week": _DateLayout(r"(?P<y>\d+)[.,](?P<d>[1-9]\d?)", None, True),
 }
 
 
-def _as_yyyymmdd(layout: _Layout, cells: Column, values: Column) -> "Column | None":
+def _as_yyyymmdd(layout: _DateLayout, cells: Column, values: Column) -> "Column | None":
     "Numbers that sort as the dates do, if every cell fits `layout`."
     keys = []
     for cell, value in zip(cells, values):
