@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 PROFILE ?= cpu
-MINUTES ?= 30
+MINUTES ?= 9
 GPU_OUT ?= gpu-run
+ARCHIVES ?= $(GPU_OUT)/archives
 
 .PHONY: demo lab bench figures gpu redraw docs test test-long export
 
@@ -26,13 +27,13 @@ figures: .venv/installed-dev
 # Both take PROFILE=quick, which rehearses them on the CPU.
 gpu redraw: PROFILE = paper
 
-# The CUDA tests, the benchmark and the full-size tables, with $(PYTHON) as it is. Run it again to go on.
+# The CUDA tests, the speed tables and the full-size tables, for $(MINUTES) minutes, with $(PYTHON) as it is. Run it again to go on.
 gpu:
-	$(PYTHON) tools/gpu.py --profile $(PROFILE) --minutes $(MINUTES) --out $(GPU_OUT) $(ARGS)
+	$(PYTHON) tools/gpu.py --profile $(PROFILE) --minutes $(MINUTES) --out $(GPU_OUT) --archives $(ARCHIVES) $(ARGS)
 
 # The figure notebooks, from the tables that `make gpu` brought back. Where one is lacking they show the CPU's.
 redraw: .venv/installed-dev
-	tar -xzf $(GPU_OUT)/archives/tables.tar.gz -C nbs results/$(PROFILE)
+	tar -xzf $(ARCHIVES)/tables.tar.gz -C nbs results/$(PROFILE)
 	WINORDX_PROFILE=$(filter-out paper,$(PROFILE)) $(BIN)/nbdev-test nbs/20_figures --n-workers 0 --save
 	$(BIN)/nbdev-clean
 

@@ -121,16 +121,58 @@ def test_ordshap():
     assert_allclose(on_device.gamma, on_cpu.gamma, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["gru", "lstm, 4 classes", "convnet"])
-def test_contributions(name):
-    x = series(6)
-    explainers = [wx.Contributions(model, budget=512).fit(x) for model in on_both(from_zoo(name)())]
-    on_cpu, on_device = (explainer.attribute(x, lengths=LENGTHS, block=4) for explainer in explainers)
-    assert_allclose(on_device.signed, on_cpu.signed, atol=1e-4)
+def squared_error(scores, expected):
+    """As a share of the expected scores' squares. Rounding may steer a few samples elsewhere, so cells can differ."""
+    return np.square(scores - expected).sum() / np.square(expected).sum()
 
-    # Rounding may change which stretch is split next, so of the adaptive scores only the sum must be the same.
-    adaptive = explainers[1].attribute(series(2, 200))
-    assert_allclose(adaptive.base + adaptive.signed.sum((1, 2)), adaptive.output, atol=1e-4)
+
+GRADIENT_MODELS = {name: ROUTES[name][1] for name in ("gru", "lstm", "convnet", "transformer")}
+
+
+@pytest.mark.parametrize("name", GRADIENT_MODELS)
+def test_ordshap_by_gradients(name):
+    """cuDNN has no backward pass for a recurrent layer in evaluation mode."""
+    models = on_both(GRADIENT_MODELS[name]().eval())
+    explainers = [wx.OrdShap(logits(model), baseline=0.0, method="gradients", budget=1024) for model in models]
+    on_cpu, on_device = (explainer.attribute(series(1, 12)) for explainer in explainers)
+    assert on_device.meta["estimator"] == "gradients" and on_device.meta["device"].startswith(DEVICE)
+    assert squared_error(on_device.value, on_cpu.value) < 1e-3
+    assert squared_error(on_device.position, on_cpu.position) < 1e-3
+    assert not any(layer.training for layer in models[1].modules())
+    assert all(weight.grad is None for weight in models[1].parameters())
+
+
+@pytest.mark.parametrize("name", GRADIENT_MODELS)
+def test_contributions_take_gradients_by_default(name):
+    x = series(3, 40)
+    models = on_both(GRADIENT_MODELS[name]().eval())
+    explainers = [wx.Contributions(logits(model), baseline=0.0) for model in models]
+    on_cpu, on_device = (explainer.attribute(x, lengths=[40, 25, 33]) for explainer in explainers)
+    assert on_device.meta["estimator"] == "gradients", on_device.meta["skipped"]
+    assert on_device.meta["device"].startswith(DEVICE)
+    assert squared_error(on_device.signed, on_cpu.signed) < 1e-3
+    assert_allclose(on_device.base + on_device.signed.sum((1, 2)), on_device.output, atol=1e-4)
+    assert not any(layer.training for layer in models[1].modules())
+    assert all(weight.grad is None for weight in models[1].parameters())
+
+
+@pytest.mark.parametrize(("method", "scores"), [(wx.Contributions, "signed"), (wx.OrdShap, "value")])
+def test_gradients_through_an_embedding(method, scores):
+    tokens = np.arange(1, 21)[None]
+    models = on_both(wx.models.TransformerClassifier(21, hidden=8, heads=1, layers=1).eval())
+    explainers = [method(model, baseline=0, method="gradients", budget=1024) for model in models]
+    on_cpu, on_device = (explainer.attribute(tokens) for explainer in explainers)
+    assert on_device.meta["estimator"] == "gradients"
+    assert squared_error(getattr(on_device, scores), getattr(on_cpu, scores)) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["gru", "lstm, 4 classes", "convnet"])
+def test_contributions_by_calls(name):
+    x = series(6)
+    explainers = [wx.Contributions(model, method="mc", budget=512).fit(x) for model in on_both(from_zoo(name)())]
+    on_cpu, on_device = (explainer.attribute(x, lengths=LENGTHS, block=4) for explainer in explainers)
+    assert squared_error(on_device.signed, on_cpu.signed) < 1e-3
+    assert_allclose(on_device.base + on_device.signed.sum((1, 2)), on_device.output, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["gru", "convnet"])

@@ -13,6 +13,18 @@ import winordx as wx
 PINNED = json.loads((pins.RELEASED / "interface-0.1.0.json").read_text())
 NUMBERS = dict(np.load(pins.RELEASED / "numbers-0.1.0.npz"))
 TRAINED = ("FIT", "WinIT, a trained generator")  # training magnifies the rounding of another processor
+DROPPED_EXPERIMENTS = {  # the changelog lists them
+    "auto_window",
+    "cohort_memory",
+    "crossover",
+    "masking_speed",
+    "mimic_memory",
+    "monitor_cost",
+    "ordshap_memory",
+    "planted_episodes",
+    "sharper",
+    "winit_scaling",
+}
 
 
 def test_every_public_name_keeps_its_parameters():
@@ -33,7 +45,7 @@ def test_every_public_name_keeps_its_parameters():
 def test_every_flag_and_experiment_is_still_offered():
     current = pins.command_line()
     for command, released in PINNED["command line"].items():
-        assert released and set(released) <= set(current[command]), command
+        assert released and set(released) - DROPPED_EXPERIMENTS <= set(current[command]), command
 
 
 def check_ordshap(name, result, released, monkeypatch):

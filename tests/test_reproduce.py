@@ -7,19 +7,23 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
+import joblib
 import pandas as pd
+import psutil
 import pytest
 
 from winordx.cli import main
-from winordx.paper.experiments import PROFILES, PerFold, Run, Sized, read_table, write_table
+from winordx.paper.experiments import PROFILES, PerFold, Run, Sized, read_table, with_costs, write_table
 from winordx.paper.registry import EXPERIMENTS
-from winordx.paper.reproduce import result
+from winordx.paper.reproduce import reproduce, result
 
 ROOT = Path(__file__).parents[1]
+GPU = runpy.run_path(str(ROOT / "tools/gpu.py"))
 
 
 def arguments(folder, *more):
@@ -35,12 +39,37 @@ def arguments(folder, *more):
     ]
 
 
+# `make` in a copy of the project, which has no environment of its own and must not make one.
+TOOLS = [f"PYTHON={sys.executable}", f"BIN={Path(sys.executable).parent}", "--old-file=.venv/installed-dev"]
+MAKE = ["make", *TOOLS, "PROFILE=quick", "MINUTES=120"]
+
+
 def make(checkout, *words):
-    """`make` in a copy of the project, which has no environment of its own and must not make one."""
-    tools = [f"PYTHON={sys.executable}", f"BIN={Path(sys.executable).parent}", "--old-file=.venv/installed-dev"]
-    done = subprocess.run(["make", *tools, "PROFILE=quick", *words], cwd=checkout, capture_output=True, text=True)
+    done = subprocess.run([*MAKE, *words], cwd=checkout, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def packed(path):
+    """The name of each file in an archive, without its folders and ending."""
+    if not path.exists():
+        return set()
+    with tarfile.open(path) as archive:
+        return {Path(name).stem for name in archive.getnames()}
+
+
+def kill_make_gpu(checkout, folder, table, how):
+    """Run `make gpu` until it has packed this table, and then send the signal to all of its processes."""
+    command = [*MAKE, "gpu", f"GPU_OUT={folder}", "ARGS=--jobs 1"]
+    process = subprocess.Popen(command, cwd=checkout, start_new_session=True)
+    while table not in packed(checkout / folder / "archives/tables.tar.gz"):
+        assert process.poll() is None
+        time.sleep(0.5)
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.killpg(process.pid, how)
+    assert process.wait() != 0
+    _, alive = psutil.wait_procs(family, timeout=10)
+    assert all(member.status() == psutil.STATUS_ZOMBIE for member in alive)
 
 
 @pytest.fixture
@@ -57,18 +86,27 @@ def checkout(tmp_path):
 def test_a_rehearsal_of_make_gpu_and_make_redraw(real_data, checkout):
     for name in ("physionet2012", "sentiment", "mimic3-demo"):
         real_data(name)
-    printed = make(checkout, "gpu", "ARGS=--jobs 1")
-    assert "tests: done\nbenchmark: done\nexperiments: done" in printed and "again" not in printed
-    assert re.search(r"\d\d passed", (checkout / "gpu-run/logs/tests-done.log").read_text())
 
-    # Only the archives travel. On a bare machine they are enough to go on, here with nothing left to do.
-    shutil.copytree(checkout / "gpu-run/archives", checkout / "elsewhere/archives")
+    # Each sitting is on a bare machine, to which only the archives travel.
+    kill_make_gpu(checkout, "first", "synthetic", signal.SIGKILL)
+    assert re.search(r"\d\d passed", (checkout / "first/logs/tests-done.log").read_text())
+    assert {"winit_speed", "cohort_speed"} <= packed(checkout / "first/archives/tables.tar.gz")
+
+    shutil.copytree(checkout / "first/archives", checkout / "second/archives")
+    kill_make_gpu(checkout, "second", "icu_variants", signal.SIGTERM)
+    finished = {path.stem for path in checkout.glob("second/results/quick/*.csv")}
+    assert finished <= packed(checkout / "second/archives/tables.tar.gz")
+
+    shutil.copytree(checkout / "second/archives", checkout / "third/archives")
+    printed = make(checkout, "gpu", "GPU_OUT=third", "ARCHIVES=elsewhere/archives", "ARGS=--jobs 1")
+    assert re.findall(r"Running the (\w+)", printed) == ["experiments"]
+    assert "tests: done\nbenchmark: done\nexperiments: done" in printed and "again" not in printed
     assert "Running" not in make(checkout, "gpu", "GPU_OUT=elsewhere")
     assert list(checkout.glob("elsewhere/stages/quick/_trained-*.wx"))
 
-    downloading = [name for name, experiment in EXPERIMENTS.items() if experiment.downloads]
-    assert not [name for name in downloading if (checkout / f"elsewhere/results/quick/{name}.csv").exists()]
-    assert main(arguments(checkout / "nbs", "--only", ",".join(downloading), "--jobs", "1")) == 0
+    for_the_cpu = [name for name in EXPERIMENTS if not (checkout / f"elsewhere/results/quick/{name}.csv").exists()]
+    assert for_the_cpu == [name for name, experiment in EXPERIMENTS.items() if not experiment.uses_device]
+    assert main(arguments(checkout / "nbs", "--only", ",".join(for_the_cpu), "--jobs", "1")) == 0
     assert "Success" in make(checkout, "redraw", "GPU_OUT=elsewhere")
 
     for name in EXPERIMENTS:
@@ -94,10 +132,7 @@ def quick_run(tmp_path_factory):
         "icu_variants",
         "icu_controls",
         "replacements",
-        "sharper",
-        "auto_window",
         "window_time",
-        "planted_episodes",
         "fading_episodes",
         "cohort_speed",
         "captum_speed",
@@ -120,17 +155,73 @@ def test_the_benchmark_prints_and_stores_a_table(tmp_path, monkeypatch, capsys):
     assert table["engine"].tolist() == ["causal", "causal"]
 
 
-def test_a_step_of_make_gpu_ends_with_its_time_and_is_tried_again(tmp_path):
-    run_step = runpy.run_path(ROOT / "tools/gpu.py")["run_step"]
-
-    def attempt(code, seconds=600):
-        return run_step(tmp_path, "step", [sys.executable, "-c", code], time.time() + seconds)
+def test_a_step_of_make_gpu_ends_with_its_time_and_takes_its_workers_along(tmp_path):
+    def attempt(code, seconds=600, meanwhile=lambda: None):
+        return GPU["run_step"](tmp_path, "step", [sys.executable, "-c", code], time.time() + seconds, meanwhile)
 
     assert attempt("import time; time.sleep(3600)", seconds=0.2) == "unfinished"
     assert attempt("raise SystemExit(1)") == "failed"
     assert attempt("print('at last')") == "done"
-    assert attempt("raise SystemExit(1)") == "done"  # not run again
     assert {path.name: path.read_text() for path in tmp_path.glob("logs/*")} == {"step-done.log": "at last\n"}
+
+    log = tmp_path / "logs/step-unfinished.log"
+    workers = []
+
+    def find_the_worker():
+        while not log.read_text().endswith("\n"):
+            time.sleep(0.01)
+        workers.append(psutil.Process(int(log.read_text())))
+
+    with_worker = "import subprocess; p = subprocess.Popen(['sleep', '60']); print(p.pid, flush=True); p.wait()"
+    assert attempt(with_worker, seconds=1, meanwhile=find_the_worker) == "unfinished"
+    _, alive = psutil.wait_procs(workers, timeout=2)
+    assert workers and all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+
+
+def test_make_gpu_takes_speed_first_and_leaves_out_what_needs_no_gpu(tmp_path):
+    write_table(tmp_path / "results/paper/route_speed.csv", pd.DataFrame({"value": [1]}), {})
+    speed, tables = GPU["tables_to_do"](tmp_path, "paper").values()
+    assert speed == ["winit_speed", "causal_speed", "cohort_speed", "window_time"]
+    in_order = ["synthetic", "icu_masking", "icu_variants", "medical_curves", "icu_architectures", "icu_removals"]
+    assert [name for name in tables if name in in_order] == in_order
+    assert not {"shapley_error", "many_players", "sentiment_curves", "winit_memory"} & set(tables)
+
+
+def test_the_archives_keep_to_their_size_and_restore_the_smallest_stages(tmp_path):
+    megabytes = {"comparison-a": 0.01, "_some_scores-a": 0.01, "_trained-a": 6, "_trained-b": 7, "_trained-c": 8}
+    (tmp_path / "here/stages/paper").mkdir(parents=True)
+    for name, size in megabytes.items():
+        (tmp_path / f"here/stages/paper/{name}.wx").write_bytes(bytes(int(size * 2**20)))
+    write_table(tmp_path / "here/results/paper/synthetic.csv", pd.DataFrame({"value": [1]}), {})
+    GPU["pack"](tmp_path / "here", tmp_path / "there/archives")
+    GPU["unpack"](tmp_path / "there")
+    restored = {path.stem for path in tmp_path.glob("there/*/paper/*")}
+    assert restored == {"synthetic", "comparison-a", "_trained-a", "_trained-b"}
+
+
+def test_make_gpu_names_a_missing_dependency_of_a_dependency(tmp_path, monkeypatch):
+    use_checkout = GPU["use_checkout"]
+    monkeypatch.setitem(use_checkout.__globals__, "distributions", lambda name: [name != "platformdirs"])
+    with pytest.raises(SystemExit, match="lacks platformdirs"):
+        use_checkout(tmp_path)
+
+
+def test_a_slow_piece_holds_up_no_other_table_and_keeps_its_place(tmp_path, monkeypatch):
+    later_table = tmp_path / "cpu/sensitivity.csv"
+
+    def waiting(part=0, parts=1):
+        give_up = time.time() + 60
+        while part == 0 and not later_table.exists():
+            assert time.time() < give_up
+            time.sleep(0.01)
+        return pd.DataFrame({"part": [part]})
+
+    monkeypatch.setitem(EXPERIMENTS, "seven_players", Sized(waiting, quick={}, parts=2))
+    monkeypatch.setitem(EXPERIMENTS, "sensitivity", Sized(lambda: pd.DataFrame({"value": [1]}), quick={}))
+    monkeypatch.setattr("winordx.paper.reproduce._attempt_on_one_thread", with_costs)  # threads share that setting
+    with joblib.parallel_config("threading"):
+        reproduce("cpu", ["seven_players", "sensitivity"], folder=tmp_path, cache=tmp_path / "stages", jobs=2)
+    assert read_table(tmp_path / "cpu/seven_players.csv")["part"].tolist() == [0, 1]
 
 
 def test_a_notebook_prefers_the_full_size_table(tmp_path, monkeypatch):
@@ -146,9 +237,9 @@ def test_a_failing_experiment_stops_no_other(tmp_path, monkeypatch):
     def broken():
         raise RuntimeError("out of luck")
 
-    monkeypatch.setitem(EXPERIMENTS, "crossover", Sized(broken, quick={}))
-    with pytest.raises(ExceptionGroup, match="crossover: out of luck"):
-        main(arguments(tmp_path, "--only", "crossover,sensitivity", "--jobs", "1"))
+    monkeypatch.setitem(EXPERIMENTS, "many_players", Sized(broken, quick={}))
+    with pytest.raises(ExceptionGroup, match="many_players: out of luck"):
+        main(arguments(tmp_path, "--only", "many_players,sensitivity", "--jobs", "1"))
     assert [path.name for path in tmp_path.glob("results/quick/*")] == ["sensitivity.csv"]
 
 
@@ -162,9 +253,10 @@ def test_one_setting_reruns_the_icu_tables_on_mimic(real_data, tmp_path, monkeyp
 
 
 def test_missing_data_stops_only_its_own_experiment(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("WINORDX_DATA", str(tmp_path))
-    assert main(arguments(tmp_path, "--only", "mimic_memory,sensitivity", "--jobs", "1")) == 2
-    assert "mimic_memory: This needs the MIMIC-III demo" in capsys.readouterr().err
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    options = ["--icu", "mimic3", "--root", str(tmp_path), "--only", "icu_saliency,sensitivity"]
+    assert main(arguments(tmp_path, *options, "--jobs", "1")) == 2
+    assert "were left out.\nicu_saliency: " in capsys.readouterr().err
     assert [path.name for path in tmp_path.glob("results/quick/*")] == ["sensitivity.csv"]
 
 

@@ -56,7 +56,7 @@ def read_table(path: Path) -> pd.DataFrame:
     table.attrs.update(about)
     return table
 
-# %% ../../nbs/18_paper/00_experiments.ipynb #e6873377
+# %% ../../nbs/18_paper/00_experiments.ipynb #d4466a2d
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:
@@ -85,7 +85,7 @@ def provenance(table: pd.DataFrame) -> str:
     about = table.attrs
     sizes = ", ".join(f"{name}={value}" for name, value in about["sizes"].items())
     summary = f"{origin(table)}; torch {about['torch']}, seed {about['seed']}, {about['seconds']} s"
-    return "\n".join(filter(None, [summary, sizes, about.get("note")]))
+    return "\n".join(filter(None, [summary, f"winordx {about['winordx']}", sizes, about.get("note")]))
 
 
 def stamp(figure: "Figure", *tables: pd.DataFrame) -> "Figure":
@@ -218,7 +218,7 @@ def stage(function: Callable[Concatenate[Run, P], T]) -> Callable[Concatenate[Ru
 
     return cached
 
-# %% ../../nbs/18_paper/00_experiments.ipynb #ce468a20
+# %% ../../nbs/18_paper/00_experiments.ipynb #60605d32
 TablePiece = Callable[[], pd.DataFrame]
 
 
@@ -230,7 +230,8 @@ class PerFold:
     data: Sequence[str]
     architectures: Sequence[str] = ("GRU",)
     timed: bool = False  # it measures time, so it runs alone
-    downloads: bool = False  # it needs a model from the network
+    downloads = False
+    uses_device = True
 
     @property
     def uses_icu(self) -> bool:
@@ -246,7 +247,7 @@ class PerFold:
         about = {"device": run.device, "sizes": sizes}
         return about | {"icu": run.icu} if self.uses_icu else about
 
-# %% ../../nbs/18_paper/00_experiments.ipynb #ab5a1a39
+# %% ../../nbs/18_paper/00_experiments.ipynb #f7e7df07
 @dataclass(frozen=True)
 class Sized:
     "A function, with the sizes that replace its defaults in the `quick` and `paper` profiles."
@@ -259,8 +260,12 @@ class Sized:
     downloads: bool = False  # it needs a model from the network
     uses_icu = False
 
+    @property
+    def uses_device(self) -> bool:
+        return "device" in signature(self.function).parameters
+
     def device(self, run: Run) -> str:
-        return run.device if "device" in signature(self.function).parameters else "cpu"
+        return run.device if self.uses_device else "cpu"
 
     def sizes(self, run: Run) -> dict[str, Any]:
         parameters = signature(self.function).parameters.values()
