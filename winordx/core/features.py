@@ -135,7 +135,7 @@ def categories_in(data: Split) -> Categories:
     codes = {data.feature_names.index(name): np.arange(float(len(texts))) for name, texts in names.items()}
     return Categories(dict(sorted(codes.items())), dict.fromkeys(codes, 0.0), names=names)
 
-# %% ../../nbs/01_core/03_features.ipynb #d60cbe0e
+# %% ../../nbs/01_core/03_features.ipynb #99f724b4
 def is_one_hot(data: Split) -> bool:
     "Whether each step is a letter: a 1 for one feature, and 0 for the others. A few steps may be blank."
     if data.x.shape[2] < 2:
@@ -143,7 +143,7 @@ def is_one_hot(data: Split) -> bool:
     letters = 0
     for piece in in_pieces(data):
         steps = piece.x[piece.real]
-        if ((steps != 0) & (steps != 1)).any() or steps.sum(1).max() > 1:
+        if ((steps != 0) & (steps != 1)).any() or steps.sum(1).max() != 1:
             return False
         letters += int(np.count_nonzero(steps))
     return bool(letters > 0.75 * data.real.sum())
