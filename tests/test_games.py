@@ -140,6 +140,7 @@ def test_tol_stops_early_or_warns(options):
         solve(game, tol=1e-5, budget=3000, **options)
 
 
+@pytest.mark.long
 def test_auto_beats_independent_pairs_and_its_intervals_hold():
     table = seven_players(networks=32, repeats=5, budgets=[1024]).groupby("estimator")
     auto, pairs = table.get_group("auto"), table.get_group("independent pairs")

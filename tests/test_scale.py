@@ -126,6 +126,7 @@ def test_a_result_that_cannot_fit_is_refused_before_any_work(make):
         make(lambda x: 1 / 0).attribute(huge)
 
 
+@pytest.mark.long
 def test_a_dask_cluster_that_loses_a_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
     model, x, out = MODELS["gru"][1](), series(64), tmp_path / "out"

@@ -128,6 +128,7 @@ def test_the_interpreted_kernel_is_right_and_a_wrong_one_is_refused():
 
 
 @needs_triton
+@pytest.mark.long
 def test_the_kernel_compiles_for_an_h100(tmp_path):
     in_new_python(check_compiled, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
