@@ -59,7 +59,7 @@ def test_every_faster_route_gives_its_reason():
     meta = explained(MODELS["attention pooling"][1]())
     assert [*meta["skipped"], meta["route"]] == [route.route for route in routes.ROUTES]
     assert all(meta["skipped"].values())
-    assert meta["skipped"]["resume-c"] == "it needs compile=True"
+    assert meta["skipped"]["resume-c"].startswith("it needs compile=True")
     assert "differs from plain calls" in meta["skipped"]["resume"]
 
 

@@ -126,7 +126,7 @@ def bench(
     quick: bool = False,  # time the literal algorithm on one feature and multiply, which saves most of the wait
     device: str = "cpu",  # or cuda
     profile: str = "cpu",  # the sizes: quick for a toy, cpu, or paper for a GPU
-    out: str = "",  # also store the tables under this folder, such as nbs/results
+    out: str = "",  # also store the table under this folder, such as nbs/results
 ) -> None:
     "Time WinIT against the literal algorithm and the matrix-product floor."
     from winordx.paper.reproduce import print_benchmark

@@ -104,7 +104,7 @@ class Engine(ABC):
 
     family: ClassVar[str]  # the public name, in engine= and meta["engine"]
     route: ClassVar[str]  # in meta["route"]
-    needs_compile: ClassVar[bool] = False  # whether it is a kernel of our own, used only with compile=True
+    needs_compile: ClassVar[bool] = False  # whether it is a kernel of our own, which `compile` must allow
     blind: ClassVar[bool] = False  # whether `prepare` gets each step's output without showing the model later steps
     variants_are_cheap: ClassVar[bool] = False  # whether a pair's variants had better stay together
 

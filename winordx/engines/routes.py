@@ -417,7 +417,9 @@ class Search:
     def _not_asked_for(self, route: type[Engine]) -> str | None:
         if self.wanted not in ("auto", route.family):
             return f"engine={self.wanted!r} was asked for"
-        return "it needs compile=True" if route.needs_compile and not self.compile else None
+        if route.needs_compile and not self.compile:
+            return "it needs compile=True, which 'auto' chooses for large jobs on a Linux CPU with a C compiler"
+        return None
 
     def _verified(self, route: type[Engine]) -> Verified:
         if route.family == "prefix":

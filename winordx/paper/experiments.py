@@ -85,7 +85,7 @@ def provenance(table: pd.DataFrame) -> str:
     about = table.attrs
     sizes = ", ".join(f"{name}={value}" for name, value in about["sizes"].items())
     summary = f"{origin(table)}; torch {about['torch']}, seed {about['seed']}, {about['seconds']} s"
-    return "\n".join(filter(None, [summary, f"winordx {about['winordx']}", sizes, about.get("note")]))
+    return "\n".join(filter(None, [summary, f"winordx {about['winordx']}", sizes]))
 
 
 def stamp(figure: "Figure", *tables: pd.DataFrame) -> "Figure":

@@ -8,8 +8,8 @@ __all__ = ['EXPERIMENTS']
 # %% ../../nbs/18_paper/09_registry.ipynb #7e03e519
 from winordx.paper import (
     bench,
-    beyond_tables,
     contribution_tables,
+    episode_tables,
     estimators,
     peers,
     tokens,
@@ -58,43 +58,34 @@ _CONTRIBUTIONS: dict[str, Experiment] = {
         {"series": 100},
         parts=12,
     ),
-    "icu_contributions": PerFold(contribution_tables.cumulative_differences, _ICU),
     "shapley_error": Sized(
         peers.shapley_error,
         {"cases": ["MLP"], "series": 1, "walks": 2, "budgets": [256], "generated": 60, "epochs": 1, "rivals": ["IG"]},
         parts=6,
     ),
-    "long_series": Sized(contribution_tables.long_series, {"lengths": [400], "series": 1}),
-    "contribution_memory": Sized(contribution_tables.contribution_memory, {"cases": [[1, 5000]]}),
-    "contribution_time": PerFold(contribution_tables.contribution_time, _ICU, timed=True),
 }
 
 # %% ../../nbs/18_paper/09_registry.ipynb #1d94584b
 _FURTHER: dict[str, Experiment] = {
     "icu_architectures": PerFold(winit_tables.comparison, _ICU, ["LSTM", "3-layer GRU", "ConvNet"]),
-    "icu_controls": PerFold(beyond_tables.controls, _ICU),
-    "icu_removals": PerFold(beyond_tables.removals, _ICU),
+    "icu_removals": PerFold(winit_tables.removals, _ICU),
     "replacements": PerFold(winit_tables.replacements, [*SYNTHETIC, "icu"]),
     "fading_episodes": Sized(
-        beyond_tables.fading_episodes, {"ratios": [10, 1], "series": 10, "epochs": 1}, {"seeds": 3}, parts=15
+        episode_tables.fading_episodes, {"ratios": [10, 1], "series": 10, "epochs": 1}, {"seeds": 3}, parts=15
     ),
 }
 
-# %% ../../nbs/18_paper/09_registry.ipynb #c39f6ec1
+# %% ../../nbs/18_paper/09_registry.ipynb #4f81637d
 _COSTS: dict[str, Experiment] = {
-    "winit_memory": Sized(bench.winit_memory, {"cases": [[4, 20, 3]]}),
+    "memory": Sized(bench.memory, {"winit": [[4, 20, 3]], "contributions": [[1, 5000]]}),
     "winit_speed": Sized(
-        bench.winit_speed, {"shapes": [[12, 2]], "series": 2, "repeats": 1}, {"series": 512, "quick": True}, timed=True
+        bench.winit_speed,
+        {"series": 1, "cohort": 2, "most_steps": 6, "repeats": 1},
+        {"series": 512, "cohort": 12_000},
+        parts=13,
+        timed=True,
     ),
-    "causal_speed": Sized(
-        bench.causal_speed, {"series": 2, "steps": 12, "repeats": 1}, {"series": 512, "quick": True}, timed=True
-    ),
-    "route_speed": Sized(
-        bench.route_speed, {"series": 1, "steps": 6, "repeats": 1}, {"series": 512, "quick": True}, timed=True
-    ),
-    "cohort_speed": Sized(bench.cohort_speed, {"series": 2, "steps": 12}, {"series": 12_000}, timed=True),
     "window_time": PerFold(winit_tables.window_time, ["delayed_spike"], timed=True),
-    "captum_speed": Sized(bench.captum_speed, {"shapes": [[12, 2]], "series": 2}, timed=True),
     "execution_time": Sized(estimators.execution_time, {"sizes": [8], "exact": [3]}, timed=True),
 }
 

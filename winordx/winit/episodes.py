@@ -608,5 +608,5 @@ def find_episodes(predictor: Predictor, request: EpisodeRequest, rows: list[int]
 
     chosen = request.inputs[rows]
     with progress_bar(progress, len(rows), "Episodes") as bar, bind(predictor, chosen, steps=8) as model:
-        Search(model, chosen, request.settings.engine, request.settings.compile).run(work)
+        Search(model, chosen, request.settings.engine, request.settings.compile is True).run(work)
     return Episodes(episode for series in rows for episode in episodes[series])

@@ -51,7 +51,7 @@ from winordx.models.generators import (
 from ..results.explanation import Explanation
 from .episodes import EpisodeRequest, Episodes, find_episodes
 from .monitor import Monitor
-from .scoring import AGGREGATES, LARGEST, Settings, choose_window, score
+from .scoring import AGGREGATES, LARGEST, Settings, choose_window, score, with_compile_chosen
 
 # %% ../../nbs/09_winit/04_explainer.ipynb #f1333c71
 def _generator_name(generator: Any) -> str:
@@ -192,11 +192,12 @@ class WinIT(Explainer[Explanation]):
         groups: Groups | None = None,  # features to remove together, by name or index; by default each alone
         target: Target | None = None,  # one output, by index, class name or (horizon, variable); by default all
         engine: str = "auto",  # how to run the model: the fastest way that is right, or "resume", "causal", "prefix"
-        compile: bool = False,  # fuse GRU and LSTM cells: faster, and needs a C compiler on the CPU
+        compile: bool
+        | str = "auto",  # build a faster kernel for a GRU or LSTM; "auto" does for large jobs on Linux CPUs
         seed: int = 0,  # of the samples, and of the training of the "gru" generator
     ) -> None:
-        if not isinstance(compile, bool):
-            raise TypeError(f"compile must be True or False, got {compile!r}.")
+        if not isinstance(compile, bool) and compile != "auto":
+            raise TypeError(f"compile must be 'auto', True or False, got {compile!r}.")
         super().__init__(
             model,
             generator=_generator_name(generator),
@@ -258,6 +259,7 @@ class WinIT(Explainer[Explanation]):
                 check_values(inputs.data)
                 settings = replace(settings, window=choose_window(self.predictor, inputs, settings, progress))
             _warn_of_unreached_steps(first, settings.window)
+        settings = with_compile_chosen(self.predictor, inputs, settings)
 
         _, steps, features = inputs.data.x.shape
         lags = settings.window if at is None else 1

@@ -180,7 +180,7 @@ class _Follower:
         made_up = _made_up(first, max(512, predictor.context or 0), categories)
         with bind(predictor, made_up, steps=8) as model:
             self.model = model
-            self.live = start_live(model, made_up, settings.engine, settings.compile)
+            self.live = start_live(model, made_up, settings.engine, settings.compile is True)
             self.target = checked_target(model, settings)
             now = model.batch(first)
             self.past = now.steps(0, 0)

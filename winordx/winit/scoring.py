@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['AGGREGATES', 'LARGEST', 'l1', 'literal_winit', 'Settings', 'checked_target', 'RemovalEffects', 'removal_effects',
-           'differences', 'over_lags', 'WinITScores', 'score', 'agreement', 'choose_window']
+           'differences', 'over_lags', 'WinITScores', 'score', 'with_compile_chosen', 'agreement', 'choose_window']
 
 # %% ../../nbs/09_winit/01_scoring.ipynb #83b20003
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -17,12 +18,14 @@ import torch
 from torch import Tensor
 
 from ..calling.binding import BoundModel, bind
+from ..calling.borrowing import modules_behind
 from ..calling.outputs import Target
-from ..calling.predictor import Predictor, first_predicted_step
+from ..calling.predictor import Predictor, first_predicted_step, model_device
 from ..core.checks import Progress, progress_bar
 from ..core.features import membership
 from ..core.inputs import Inputs
 from ..core.series import Array, to_numpy
+from ..engines.cells import Recurrent, compiled_kernel, is_plain
 from ..engines.removal import change, distance, step_noise
 from ..engines.sweep import Prepared, Sweep
 from ..models.generators import Generator, lacks_a_past
@@ -73,7 +76,7 @@ class Settings:
     groups: Mapping[str, tuple[int, ...]] | None = None
     target: Target | None = None
     engine: str = "auto"
-    compile: bool = False
+    compile: bool | str = False  # "auto" counts as False until `with_compile_chosen` has seen the job
     seed: int = 0
 
 
@@ -194,11 +197,32 @@ def score(
         signed[batch.rows, :length] = table[..., 1]
         by_lag[batch.rows, :length, :, : width - 2] = table[..., 2:]
 
-    sweep = Sweep(members, window, settings.samples or 1, engine=settings.engine, compile=settings.compile)
+    sweep = Sweep(members, window, settings.samples or 1, engine=settings.engine, compile=settings.compile is True)
     with progress_bar(progress, int(stops.sum()), label, "steps") as bar:
         swept = sweep.run(model, inputs, score_batch, bar, stops)
     named = {} if target is None else {"target_index": target, "output_name": model.output_name(target)}
     return WinITScores(values, signed, by_lag, swept.predictions, swept.family, {**swept.meta, **named})
+
+# %% ../../nbs/09_winit/01_scoring.ipynb #399bdfa4
+_REPAYS_COMPILING = 2 * 10**10
+
+
+def with_compile_chosen(predictor: Predictor, inputs: Inputs, settings: Settings) -> Settings:
+    "`settings`, with True or False in place of `compile='auto'`."
+    if settings.compile != "auto":
+        return settings
+    layers = [
+        module for module in modules_behind(predictor.model) if isinstance(module, Recurrent) and is_plain(module)
+    ]
+    weights = sum(weight.numel() for layer in layers for weight in layer.parameters())
+
+    stops = inputs.per_series["explained"] + 1 if "explained" in inputs.per_series else inputs.data.lengths
+    lags = stops / 2 if "explained" in inputs.per_series else np.minimum(stops, settings.window)
+    variants = len(settings.groups or inputs.data.feature_names) * (settings.samples or 1)
+    repays = float((stops * lags).sum()) * variants * weights >= _REPAYS_COMPILING
+
+    can_try = sys.platform == "linux" and model_device(predictor).type == "cpu"
+    return replace(settings, compile=repays and can_try and not isinstance(compiled_kernel(), str))
 
 # %% ../../nbs/09_winit/01_scoring.ipynb #3625ba98
 LARGEST = 30
@@ -239,7 +263,7 @@ def choose_window(predictor: Predictor, inputs: Inputs, settings: Settings, prog
     sample = _sample(inputs, steps, len(settings.groups or inputs.data.feature_names))
 
     with bind(predictor, sample, steps=8) as model:
-        settings = replace(settings, window=largest)
+        settings = with_compile_chosen(predictor, sample, replace(settings, window=largest))
         by_lag = score(model, sample, settings, progress=progress, label="Choosing the window").by_lag
         too_short = np.flatnonzero(agreement(by_lag, settings.aggregate) < _ENOUGH) + 1
         window = int(too_short.max(initial=0)) + 1
