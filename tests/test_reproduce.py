@@ -90,7 +90,7 @@ def test_a_rehearsal_of_make_gpu_and_make_redraw(real_data, checkout):
     # Each sitting is on a bare machine, to which only the archives travel.
     kill_make_gpu(checkout, "first", "synthetic", signal.SIGKILL)
     assert re.search(r"\d\d passed", (checkout / "first/logs/tests-done.log").read_text())
-    assert {"winit_speed", "cohort_speed"} <= packed(checkout / "first/archives/tables.tar.gz")
+    assert {"winit_speed", "window_time"} <= packed(checkout / "first/archives/tables.tar.gz")
 
     shutil.copytree(checkout / "first/archives", checkout / "second/archives")
     kill_make_gpu(checkout, "second", "icu_variants", signal.SIGTERM)
@@ -130,12 +130,10 @@ def quick_run(tmp_path_factory):
         "icu_masked_by_hour",
         "generator_losses",
         "icu_variants",
-        "icu_controls",
+        "icu_removals",
         "replacements",
         "window_time",
         "fading_episodes",
-        "cohort_speed",
-        "captum_speed",
     ],
 )
 def test_a_piece_on_synthetic_data_has_the_columns_of_the_stored_table(name, quick_run):
@@ -146,13 +144,14 @@ def test_a_piece_on_synthetic_data_has_the_columns_of_the_stored_table(name, qui
     assert len(rows) and set(rows) == set(read_table(ROOT / f"nbs/results/cpu/{name}.csv"))
 
 
-def test_the_benchmark_prints_and_stores_a_table(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("winordx.paper.reproduce.TITLES", {"causal_speed": "Two models"})
+def test_the_benchmark_prints_and_stores_a_table(tmp_path, capsys):
     assert main(["bench", "--quick", "--profile", "quick", "--out", str(tmp_path)]) == 0
-    assert "Two models (2 series)" in capsys.readouterr().out
-    table = read_table(tmp_path / "quick/causal_speed.csv")
-    assert table.attrs["sizes"] == {"series": 2, "steps": 12, "repeats": 1, "quick": True}
-    assert table["engine"].tolist() == ["causal", "causal"]
+    assert "GRU of 200" in capsys.readouterr().out
+    table = read_table(tmp_path / "quick/winit_speed.csv")
+    assert set(table) == set(read_table(ROOT / "nbs/results/cpu/winit_speed.csv"))
+    assert table.attrs["sizes"] == {"series": 1, "cohort": 2, "most_steps": 6, "repeats": 1, "quick": True}
+    assert table.query("model == 'ConvNet'")["route"].tolist() == ["streamed-conv"]
+    assert table["largest_difference"].max() < 1e-5
 
 
 def test_a_step_of_make_gpu_ends_with_its_time_and_takes_its_workers_along(tmp_path):
@@ -179,12 +178,12 @@ def test_a_step_of_make_gpu_ends_with_its_time_and_takes_its_workers_along(tmp_p
 
 
 def test_make_gpu_takes_speed_first_and_leaves_out_what_needs_no_gpu(tmp_path):
-    write_table(tmp_path / "results/paper/route_speed.csv", pd.DataFrame({"value": [1]}), {})
+    write_table(tmp_path / "results/paper/synthetic_windows.csv", pd.DataFrame({"value": [1]}), {})
     speed, tables = GPU["tables_to_do"](tmp_path, "paper").values()
-    assert speed == ["winit_speed", "causal_speed", "cohort_speed", "window_time"]
+    assert speed == ["winit_speed", "window_time"]
     in_order = ["synthetic", "icu_masking", "icu_variants", "medical_curves", "icu_architectures", "icu_removals"]
     assert [name for name in tables if name in in_order] == in_order
-    assert not {"shapley_error", "many_players", "sentiment_curves", "winit_memory"} & set(tables)
+    assert not {"shapley_error", "many_players", "sentiment_curves", "memory", "synthetic_windows"} & set(tables)
 
 
 def test_the_archives_keep_to_their_size_and_restore_the_smallest_stages(tmp_path):

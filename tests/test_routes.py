@@ -1,6 +1,7 @@
 """Each fast route serves the models that it should, equals the literal algorithm, and turns look-alikes away."""
 
 import shutil
+import sys
 import threading
 import warnings
 from functools import partial
@@ -68,6 +69,26 @@ def test_every_faster_route_gives_its_reason():
 def test_the_c_kernel_takes_every_plain_gru_and_lstm(name):
     meta = explained(MODELS[name][1](), compile=True)
     assert meta["route"] == ROUTE_OF[name].replace("resume-tuned", "resume-c"), meta["skipped"]
+
+
+@needs_a_compiler
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the kernel built unasked")
+def test_by_default_a_large_job_is_compiled_and_gives_the_same_scores():
+    model = wx.models.GRUClassifier(3, hidden=200).eval()
+    x = series(72, 80, 3)
+    auto, never = (wx.WinIT(model, generator="carry", compile=choice).attribute(x) for choice in ("auto", False))
+    small = wx.WinIT(model, generator="carry").attribute(x[:2])
+    assert [exp.meta["route"] for exp in (auto, never, small)] == ["resume-c", "resume-tuned", "resume-tuned"]
+    assert_allclose(auto.by_lag, never.by_lag, atol=1e-6, rtol=0)
+    assert_allclose(auto.by_lag[:2], small.by_lag, atol=1e-6, rtol=0)
+
+
+def test_by_default_a_missing_compiler_is_no_cause_for_a_warning(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    monkeypatch.setattr("winordx.winit.scoring._REPAYS_COMPILING", 0)
+    assert explained(MODELS["gru"][1]())["route"] == "resume-tuned"
+    with pytest.raises((TypeError, ValueError), match="compile"):
+        wx.WinIT(MODELS["gru"][1](), compile="always")
 
 
 @needs_a_compiler
