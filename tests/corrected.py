@@ -38,6 +38,8 @@ def explain(name, out, scale=1.0, train_seed=1):
     """Each call makes four shards. Another `scale` makes it another model."""
     if name == "ordshap":  # the short series are solved exactly, and the long ones below one round
         return wx.OrdShap(function(scale), baseline=0.0, budget=100).attribute(X, lengths=[2, 8, 8, 2], out=out)
+    if name == "long ordshap":  # past 20 players
+        return wx.OrdShap(function(scale), baseline=0.0).attribute(series(4, 21), out=out)
     if name == "dynamask":
         return wx.baselines.Dynamask(function(scale), areas=[0.2], steps=5).attribute(X, out=out)
     if name == "contributions":
@@ -49,9 +51,11 @@ def explain(name, out, scale=1.0, train_seed=1):
 
 
 if __name__ == "__main__" and FORMAT == 2:
-    explain("contributions", FOLDERS_OF_0_2 / "contributions")
-    for unfinished in ("shard-000002.wx", "shard-000003.wx", ".lock"):
-        (FOLDERS_OF_0_2 / "contributions" / unfinished).unlink(missing_ok=True)
+    for name in ("contributions", "long ordshap"):
+        folder = FOLDERS_OF_0_2 / name.replace(" ", "-")
+        explain(name, folder)
+        for unfinished in ("shard-000002.wx", "shard-000003.wx", ".lock"):
+            (folder / unfinished).unlink(missing_ok=True)
 if __name__ == "__main__" and FORMAT == 1:
     for name in ("ordshap", "dynamask", "deeplift", "winit"):
         with suppress(ValueError):  # the release writes OrdShap's shards of mixed estimators, and fails to join them

@@ -16,7 +16,7 @@ from zoo import MODELS, D, H, Net, distribution, last_logits, logits, series
 import winordx as wx
 from winordx.baselines.gradients import free_cells
 from winordx.core.series import as_split, series_rng
-from winordx.engines.removal import step_noise
+from winordx.engines.sweep import step_noise
 
 NAMES = ["gru", "lstm, 4 classes", "convnet", "attention pooling"]
 METHODS = wx.baselines.__all__

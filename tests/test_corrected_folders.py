@@ -70,6 +70,22 @@ def test_half_a_folder_of_contributions_from_0_2_is_finished_as_a_fresh_run(tmp_
     assert (folder / f"shard-000001.r{wx.Contributions.revision}.wx").exists()
 
 
+def test_half_a_folder_of_ordshap_from_0_2_is_finished_by_the_newer_estimator(tmp_path):
+    folder = shutil.copytree(FOLDERS_OF_0_2 / "long-ordshap", tmp_path / "out")
+    before = contents(folder)
+    with pytest.warns(UserWarning, match="2 shards from an earlier release"):
+        finished = explain("long ordshap", folder)
+    assert_same(finished, explain("long ordshap", None))
+    assert before.items() <= contents(folder).items()
+
+
+def test_no_method_takes_the_shards_of_0_2_for_its_own():
+    """Padding, codes and small probabilities are read otherwise since then, by every method."""
+    exported = [*vars(wx).values(), *(getattr(wx.baselines, name) for name in wx.baselines.__all__)]
+    methods = [each for each in exported if isinstance(each, type) and issubclass(each, Explainer)]
+    assert len(methods) > 10 and min(method.revision for method in methods) > 2
+
+
 @pytest.mark.parametrize("train_seed", [1, 2], ids=["a constant feature, which 0.1 forecast", "other data"])
 def test_a_generator_fitted_otherwise_is_refused(train_seed, tmp_path):
     with pytest.raises(ValueError, match=r"what was fitted\. An earlier release began it"):

@@ -13,7 +13,7 @@ from sklearn.linear_model import LinearRegression
 from test_forecasts import COLUMNS, HOURS, adds_up, cells, table, usual
 
 import winordx as wx
-from winordx.forecasts.recursion import MLForecastModel
+from winordx.forecasts.libraries import MLForecastModel
 
 NAMES = {"id_col": "zone", "time_col": "time", "target_col": "load"}
 

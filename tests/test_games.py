@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from winordx.ordshap import Game, solve
 from winordx.ordshap.exact import exact_calls, literal_gamma, summary_weights
-from winordx.paper.estimators import SHAPES, closed_form_game, network_game, seven_players
+from winordx.paper.ordshap_tables import SHAPES, closed_form_game, network_game, seven_players
 
 SAMPLERS = [{"method": "mc"}, {"method": "ls"}, {"permutations": 1}, {"permutations": 2}, {"permutations": 3}]
 

@@ -19,7 +19,7 @@ FIGURES = [path for path in FOR_READING if path.parent.name == "20_figures"]
 TUTORIALS = [path for path in FOR_READING if path.parent.name == "00_tutorials"]
 SMALL_SIZES = {
     "04_icu_mortality": {"EPOCHS": 1, "GENERATOR_EPOCHS": 1, "STAYS": 8},
-    "13_icu_events": {"EPOCHS": 1, "STAYS": 300},
+    "12_icu_events": {"EPOCHS": 1, "STAYS": 300},
 }
 SKIPPED = re.compile(r"^#\| ?(slow|eval: ?false)", re.MULTILINE)
 

@@ -13,7 +13,7 @@ import winordx as wx
 from winordx.ordshap import Game, solve
 from winordx.ordshap.exact import summary_weights
 from winordx.ordshap.solving import Price, Solver
-from winordx.paper.estimators import closed_form_game
+from winordx.paper.ordshap_tables import closed_form_game
 
 
 class Counted:

@@ -27,7 +27,7 @@ import winordx as wx
 from winordx import Predictor
 from winordx.calling.borrowing import plain_torch
 from winordx.engines import cells
-from winordx.games.explainer import PROBE_ROWS
+from winordx.games.references import PROBE_ROWS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*so FO scores them 0")
 

@@ -17,7 +17,7 @@ from winordx.calling.binding import bind, check_unmarked, inputs_for, with_lengt
 from winordx.calling.predictor import Caller
 from winordx.core.inputs import Batch, as_inputs
 from winordx.core.series import as_split
-from winordx.games.explainer import PROBE_ROWS
+from winordx.games.references import PROBE_ROWS
 
 STEPS = 6
 LENGTHS = np.array([3, 6, 4, 5])

@@ -19,8 +19,7 @@ import pytest
 
 from winordx.cli import main
 from winordx.paper.experiments import PROFILES, PerFold, Run, Sized, read_table, with_costs, write_table
-from winordx.paper.registry import EXPERIMENTS
-from winordx.paper.reproduce import reproduce, result
+from winordx.paper.reproduce import EXPERIMENTS, reproduce, result
 
 ROOT = Path(__file__).parents[1]
 GPU = runpy.run_path(str(ROOT / "tools/gpu.py"))

@@ -117,7 +117,7 @@ def run_step(out: Path, name: str, command: list[str], deadline: float, meanwhil
 
 def tables_to_do(out: Path, profile: str) -> dict[str, list[str]]:
     """The experiments of each step that have no table yet. Those that need no GPU, or a download, are in neither."""
-    from winordx.paper.registry import EXPERIMENTS
+    from winordx.paper.reproduce import EXPERIMENTS
 
     stored = {path.stem for path in out.glob(f"results/{profile}/*.csv")}
     on_device = [name for name, entry in EXPERIMENTS.items() if entry.uses_device and not entry.downloads]

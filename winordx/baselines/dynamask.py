@@ -128,7 +128,6 @@ class Dynamask(Baseline):
     """
 
     _name = "Dynamask"
-    revision = 2
 
     def __init__(
         self,

@@ -107,7 +107,6 @@ class IntegratedGradients(GradientMethod):
     """
 
     _name = "IG"
-    revision = 2
 
     def __init__(
         self,
@@ -160,7 +159,6 @@ class GradientShap(GradientMethod):
     """
 
     _name = "GradientSHAP"
-    revision = 2
 
     def __init__(
         self,
@@ -423,7 +421,6 @@ class DeepLift(GradientMethod):
     """
 
     _name = "DeepLIFT"
-    revision = 2
 
     def __init__(
         self,

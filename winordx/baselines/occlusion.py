@@ -23,8 +23,7 @@ from ..calling.predictor import model_device
 from ..core.checks import Progress, progress_bar, whole_number
 from ..core.inputs import Inputs
 from ..core.series import Array, to_numpy
-from ..engines.removal import change, replacements, step_noise
-from ..engines.sweep import Piece, Prepared, Sweep
+from ..engines.sweep import Piece, Prepared, Sweep, change, replacements, step_noise
 from ..models.generators import Forecaster, LearnedGenerator, MarginalGenerator, is_fitted
 from ..results.explanation import Explanation
 

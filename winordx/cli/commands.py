@@ -147,7 +147,7 @@ def reproduce(
 ) -> None:
     "Recompute the tables behind the papers' figures."
     from winordx.paper import reproduce as experiments
-    from winordx.paper.registry import EXPERIMENTS
+    from winordx.paper.reproduce import EXPERIMENTS
 
     left = experiments.reproduce(
         profile,

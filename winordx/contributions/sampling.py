@@ -17,8 +17,16 @@ from scipy.ndimage import gaussian_filter1d
 
 from ..core.checks import ceil_div
 from ..core.series import Array
-from ..games.estimator import Estimator, allow_for_unseen, error_of_mean, shuffled
-from ..games.game import all_coalitions, marginal_contributions, shapley_mean, shapley_values
+from winordx.games.game import (
+    Estimator,
+    all_coalitions,
+    allow_for_unseen,
+    error_of_mean,
+    marginal_contributions,
+    shapley_mean,
+    shapley_values,
+    shuffled,
+)
 from ..games.model_game import ModelGame
 
 # %% ../../nbs/12_contributions/01_sampling.ipynb #2f46454d

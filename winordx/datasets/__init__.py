@@ -2,7 +2,7 @@
 
 from winordx.core.series import Split
 from winordx.datasets.dataset import Dataset, from_arrays
-from winordx.datasets.downloads import sentiment
+from winordx.datasets.dataset import sentiment
 from winordx.datasets.mimic import mimic3
 from winordx.datasets.physionet import physionet2012, physionet2012_events
 from winordx.datasets.synthetic import delayed_spike, freq_shapes, low_var, seq_comb, spike, state

@@ -47,7 +47,7 @@ from winordx.evaluation.masking import (
 from ..explainer.base import Explainer
 from ..results.explanation import Explanation
 from ..results.plots import METHOD_COLOURS, PINK, RED, SKY, canvas, plain
-from ..results.result import Result
+from ..results.result import Facts, Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -206,9 +206,9 @@ class Claim:
         if not isinstance(scores, Result):
             return cls(cells)
         at = scores.at if isinstance(scores, Explanation) else data.lengths - 1
-        target = scores.meta.get("target")
+        target = Facts.of(scores).target
         target = tuple(target) if isinstance(target, list) else target  # a file holds a tuple as a list
-        return cls(cells, at, at is not None and "at" in scores.meta, target)
+        return cls(cells, at, at is not None and Facts.of(scores).at is not None, target)
 
 # %% ../../nbs/16_evaluation/01_comparing.ipynb #fae197a3
 def checked_step(at: int, lengths: Array) -> Array:

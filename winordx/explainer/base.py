@@ -173,7 +173,7 @@ def _check_extras_as_fitted(inputs: Inputs, fitted: Mapping[str, ExtraForm]) -> 
 class Explainer(ABC, Generic[R]):
     "A method that explains a model's predictions. `R` is the kind of its results."
 
-    revision: ClassVar[int] = 1  # rises when the method's numbers or fields change; results record it in `meta`
+    revision: ClassVar[int] = 3  # rises when the method's numbers or fields change; results record it in `meta`
     scores_extras: ClassVar[bool] = False  # whether it also replaces the extras that `fit` saw
 
     def __init__(self, model: Any, **settings: Any) -> None:

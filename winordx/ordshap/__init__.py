@@ -3,6 +3,6 @@
 from winordx.games.game import Game
 from winordx.ordshap.exact import Estimate
 from winordx.ordshap.solving import solve
-from winordx.ordshap.text import explain_items, explain_text
+from winordx.ordshap.explainer import explain_items, explain_text
 
 __all__ = ["Estimate", "Game", "explain_items", "explain_text", "solve"]

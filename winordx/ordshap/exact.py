@@ -18,8 +18,7 @@ import numpy as np
 
 from ..core.checks import Progress
 from ..core.series import Array
-from ..games.estimator import Estimator, allow_for_unseen
-from ..games.game import Game, all_coalitions
+from ..games.game import Estimator, Game, all_coalitions, allow_for_unseen
 
 # %% ../../nbs/13_ordshap/01_exact.ipynb #88d6bd05
 TOY_PLAYERS = ("hat", "coat", "socks", "shoes")

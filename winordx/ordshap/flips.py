@@ -13,8 +13,7 @@ from scipy.ndimage import gaussian_filter1d
 
 from ..core.checks import ceil_div
 from ..core.series import Array
-from ..games.estimator import error_of_mean, shuffled, widened
-from ..games.game import Game
+from ..games.game import Game, error_of_mean, shuffled, widened
 from ..games.model_game import ModelGame, UnusableGradients, check_agreement, check_path, finite_gradients
 from .exact import Estimate, OrderEstimator, line_sizes
 from .walks import StratifiedWalks, mirrored_totals, round_calls, stratified_places

@@ -12,8 +12,7 @@ from itertools import combinations, permutations
 import numpy as np
 
 from ..core.series import Array
-from ..games.estimator import allow_for_unseen, error_of_mean, shuffled
-from ..games.game import Game
+from ..games.game import Game, allow_for_unseen, error_of_mean, shuffled
 from .exact import Estimate, Precedence, line_sizes
 
 # %% ../../nbs/13_ordshap/04_moves.ipynb #f0b44a9a

@@ -390,7 +390,7 @@ class OrderExplanation(Result):
         counts = Counter(() if self._stayed is None else filter(None, self._stayed))
         stayed = "".join(f"\n  {names} stayed with the places, in {count:,} series" for names, count in counts.items())
         return (
-            f"OrderExplanation by OrdShap({self.meta['estimator']})\n"
+            f"OrderExplanation by OrdShap({self._facts.estimator})\n"
             f"  {len(self)} series, up to {self.value.shape[1]} players and {self.calls.max():,} calls each\n"
             f"  series 0, {self._quantity(0)}: {self._account(0)}{noise if values or positions else ''}{stayed}"
         )
@@ -405,7 +405,7 @@ class OrderExplanation(Result):
         "A row for each step of each player, with an even share of its scores."
         players = self.players
         steps = (players["stop"] - players["start"]).to_numpy()
-        are_tokens = self.meta.get("tokens") or self.meta.get("letters") or "by" in self.meta
+        are_tokens = self._facts.tokens or self._facts.letters or self._facts.by
         names = players["feature"].fillna(players["label"] if are_tokens else "all features")
         table = pd.DataFrame({"series": players["series"], "feature": names, "step": players["start"]})
         table["direction"] = self._contribution()[players["series"], players["player"]] / steps
@@ -421,7 +421,7 @@ class OrderExplanation(Result):
         "(feature,): the feature or group that a player of each feature stands for; None if players are whole steps."
         if self.groups is not None:
             return np.array(list(self.groups))[group_columns(self.groups, self.feature_names)]
-        return np.array(self.feature_names) if self.meta.get("per_feature") else None
+        return np.array(self.feature_names) if self._facts.per_feature else None
 
     def _player_table(self, series: int) -> pd.DataFrame:
         cells = self._cells[series, : self.lengths[series]]
@@ -470,15 +470,15 @@ class OrderExplanation(Result):
 
     def _output_name(self, series: int) -> str:
         target = int(self.target[series])
-        classes = self.meta.get("classes") or self.data.classes or ()
+        classes = self._facts.classes or self.data.classes or ()
         name = "" if self._target_names is None else str(self._target_names[series])
-        if self.meta.get("task") in ("next token", "answer"):
+        if self._facts.task in ("next token", "answer"):
             return name
-        noun = "output" if self.meta["output"] == "values" and not self.data.classes else "class"
+        noun = "output" if self._facts.output == "values" and not self.data.classes else "class"
         return f"{noun} {name or (classes[target] if target < len(classes) else target)}"
 
     def _quantity(self, series: int) -> str:
-        return "log-odds of " * (self.meta.get("scale") == "log-odds") + self._output_name(series)
+        return "log-odds of " * (self._facts.scale == "log-odds") + self._output_name(series)
 
     def _title(self, series: int) -> str:
         return f"OrdShap: series {self.ids[series]}, {self._quantity(series)}"

@@ -27,8 +27,7 @@ from winordx.core.checks import (
     whole_number,
 )
 from ..core.series import Array
-from ..games.estimator import MOST_FOR_EXACT, ROOM_FOR_TOL, error_of_mean, shuffled, widened
-from ..games.game import Game
+from ..games.game import MOST_FOR_EXACT, ROOM_FOR_TOL, Game, error_of_mean, shuffled, widened
 from ..games.model_game import ModelGame, UnusableGradients
 from .exact import AllOrders, Estimate, OrderEstimator, above_base, afresh, exact_calls
 from .flips import Flips, PartWay, over_twins

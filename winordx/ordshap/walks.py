@@ -16,8 +16,7 @@ import numpy as np
 
 from ..core.checks import ceil_div
 from ..core.series import Array
-from ..games.estimator import allow_for_unseen, error_of_mean, shuffled, widened
-from ..games.game import Game, all_coalitions, shapley_values
+from ..games.game import Game, all_coalitions, allow_for_unseen, error_of_mean, shapley_values, shuffled, widened
 from .exact import Estimate, OrderEstimator, above_base, summary_weights
 
 # %% ../../nbs/13_ordshap/02_walks.ipynb #5a5af1a4

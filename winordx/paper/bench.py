@@ -23,7 +23,7 @@ from ..calling.borrowing import borrowed
 from ..calling.predictor import Predictor
 from ..core.checks import ceil_div, progress_bar
 from ..core.series import as_split
-from ..engines.removal import replacements, step_noise
+from ..engines.sweep import replacements, step_noise
 from ..models.classifiers import ConvClassifier, GRUClassifier, LSTMClassifier, seeded
 from ..models.generators import GRUGenerator
 from ..results.explanation import Explanation

@@ -25,6 +25,7 @@ from ..core.series import Array, Split, series_rng
 from ..evaluation.comparing import Judge, Question
 from ..evaluation.masking import Removal, cell_scores, masked_by, ranks
 from ..results.explanation import Explanation
+from ..results.result import Facts
 
 # %% ../../nbs/17_report/00_checking.ipynb #74973a7a
 FIDELITY_SERIES = 200  # the check uses the first so many
@@ -58,7 +59,7 @@ def fidelity(predictor: Predictor, exp: Explanation, inputs: Inputs, categories:
 
     rows = []
     with bind(predictor, inputs) as model:
-        question = Question(target=model.target_index(exp.meta["target"]), every_step=exp.at is None)
+        question = Question(target=model.target_index(Facts.of(exp).target), every_step=exp.at is None)
         judge = Judge(model, inputs, question)
         for share in (0.02, 0.1):
             quota = max(1, round(share * lengths.mean() * data.x.shape[2]))
@@ -111,7 +112,7 @@ def instability(why: ContributionExplanation, other: ContributionExplanation, se
     changed = _most_changed(list(_leading_features(*accounts))) or _most_changed(list(_leading_runs(*accounts)))
     if changed is None:
         return None
-    cause = "seed" if why.meta["seed"] != other.meta["seed"] else "reference"
+    cause = "seed" if Facts.of(why).seed != Facts.of(other).seed else "reference"
     first, second = number(changed.first, "+"), number(changed.second, "+")
     return f"With another {cause}, {changed.name} contributes {second} instead of {first}."
 

@@ -84,7 +84,7 @@ class Explanation(Result):
             finding = f"largest push: {rounded(signed[cell], 3, '+')}"
         series, step, column = cell
         return (
-            f"Explanation by {self.meta['method']}({settings})\n"
+            f"Explanation by {self._facts.method}({settings})\n"
             f"  {count} series × {steps} {unit}s × {columns} {'features' if self.groups is None else 'groups'}\n"
             f"  {finding} for {self.names[column]!r} at {unit} {step} of series {series}"
         )
@@ -115,7 +115,7 @@ class Explanation(Result):
     ) -> "Figure":
         "One series, its prediction and its saliency map, on one time axis."
         if signed and self.signed is None:
-            raise ValueError(f"This explanation by {self.meta['method']} has no signed scores.")
+            raise ValueError(f"This explanation by {self._facts.method} has no signed scores.")
         series = self._index(series)
         episodes = [episode for episode in episodes if episode.series == series]
         length = self.lengths[series]
@@ -132,7 +132,7 @@ class Explanation(Result):
                     shade_episode(ax, episode, length)
 
         at = None if self.at is None else int(self.at[series])
-        probabilities = self.meta.get("output") != "values"
+        probabilities = self._facts.output != "values"
         draw_predictions(
             prediction_ax, self.predictions[series, :length], self._shown_outputs(series), probabilities, at
         )
@@ -143,9 +143,7 @@ class Explanation(Result):
         label_times(map_ax, self.data, series)
 
         scope = "" if at is None else f", for the prediction at {moment(self.data, series, at)}"
-        axes[0].set_title(
-            plain(f"{self.meta['method']}: what mattered in series {self.ids[series]}{scope}"), loc="left"
-        )
+        axes[0].set_title(plain(f"{self._facts.method}: what mattered in series {self.ids[series]}{scope}"), loc="left")
         return figure
 
     def plot_lags(
@@ -176,8 +174,8 @@ class Explanation(Result):
         "What picks the cells to point at: 'score', 'signed', or 'either' where outputs may cancel in their mean."
         if self.at is None or self.signed is None:
             return "score"
-        has_many_values = self.meta.get("output") == "values" and self.predictions.shape[2] > 1
-        is_of_their_mean = self.meta["method"] == "WinIT" and self.meta.get("target") is None
+        has_many_values = self._facts.output == "values" and self.predictions.shape[2] > 1
+        is_of_their_mean = self._facts.method == "WinIT" and self._facts.target is None
         return "either" if has_many_values and is_of_their_mean else "signed"
 
     def _sizes(self, series: int | slice, by: str) -> Array:
@@ -188,10 +186,10 @@ class Explanation(Result):
 
     def _targets(self) -> Array | None:
         is_of_all_outputs = self.signed is None and self.at is None
-        if is_of_all_outputs or self.meta.get("target") is not None or self.meta.get("output", "values") == "values":
+        if is_of_all_outputs or self._facts.target is not None or self._facts.output in (None, "values"):
             return None
         last = self.predictions[np.arange(len(self)), self.lengths - 1 if self.at is None else self.at]
-        is_one_choice = self.meta["output"] != "multilabel" and np.allclose(last.sum(1), 1, atol=1e-3)
+        is_one_choice = self._facts.output != "multilabel" and np.allclose(last.sum(1), 1, atol=1e-3)
         if last.shape[1] == 2 and is_one_choice:  # class 1 is explained, whichever is predicted
             return None
         return np.array(self._output_labels())[last.argmax(1)]
@@ -217,9 +215,6 @@ class Explanation(Result):
             table["direction"] = self.signed[cells].astype(float)
         return pd.DataFrame(table)
 
-    def _preview(self) -> pd.DataFrame:
-        return self.top(5, series=0)
-
     def _cell_table(self, series: Array, steps: Array, columns: Array) -> pd.DataFrame:
         data = self.data
         cells = (series, steps, columns)
@@ -243,9 +238,7 @@ class Explanation(Result):
 
     def _top_cells(self, k: int, rows: Iterable[int], by: str) -> pd.DataFrame:
         if by == "signed" and self.signed is None:
-            raise ValueError(
-                f"by='signed' needs signed scores, and this explanation by {self.meta['method']} has none."
-            )
+            raise ValueError(f"by='signed' needs signed scores, and this explanation by {self._facts.method} has none.")
         scored = self._scored()
         cells = []
         for series in rows:
@@ -278,10 +271,10 @@ class Explanation(Result):
     def _output_labels(self) -> list[str]:
         "What each of the outputs in `predictions` is called."
         outputs = self.predictions.shape[2]
-        classes = self.meta.get("classes") or self.data.classes
+        classes = self._facts.classes or self.data.classes
         if classes is not None and len(classes) == outputs:
             return [str(name) for name in classes]
-        word = "output" if self.meta.get("output") == "values" else "class"
+        word = "output" if self._facts.output == "values" else "class"
         return [f"{word} {output}" for output in range(outputs)]
 
     def _shown_outputs(self, series: int) -> dict[int, str]:
@@ -289,8 +282,8 @@ class Explanation(Result):
         predictions = self.predictions[series, : self.lengths[series]]
         outputs = predictions.shape[1]
         names = self._output_labels()
-        target = self.meta.get("target_index", self.meta.get("target"))
+        target = self._facts.target if self._facts.target_index is None else self._facts.target_index
         if isinstance(target, int):
-            return {target % outputs: self.meta.get("output_name") or names[target % outputs]}
+            return {target % outputs: self._facts.output_name or names[target % outputs]}
         highest = np.argsort(-np.nanmax(predictions, 0), kind="stable")[:6]
         return {output: names[output] for output in sorted(highest)}

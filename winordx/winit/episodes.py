@@ -26,9 +26,8 @@ from ..core.features import last_observed, membership
 from ..core.inputs import Batch, Inputs
 from ..core.series import Array, Split, card, recorded, to_numpy
 from ..engines.engine import Rollouts
-from ..engines.removal import change, replacements
 from ..engines.routes import Search, Verified
-from ..engines.sweep import capacity_of
+from ..engines.sweep import capacity_of, change, replacements
 from ..results.explanation import Explanation
 from ..results.plots import moment
 from .scoring import Settings, checked_target

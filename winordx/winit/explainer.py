@@ -33,8 +33,8 @@ from ..core.features import Categories, Groups, check_groups
 from ..core.inputs import Inputs
 from ..core.series import Array, Series, Split, check_values, padded_at_the_end
 from ..core.storage import FilePath
-from ..engines.removal import DISTANCES
 from ..engines.routes import ENGINES
+from ..engines.sweep import DISTANCES
 from ..explainer.base import Explainer
 from ..explainer.shards import Plan
 from winordx.models.generators import (
@@ -49,6 +49,7 @@ from winordx.models.generators import (
     lacks_a_past,
 )
 from ..results.explanation import Explanation
+from ..results.result import Facts
 from .episodes import EpisodeRequest, Episodes, find_episodes
 from .monitor import Monitor
 from .scoring import AGGREGATES, LARGEST, Settings, choose_window, score, with_compile_chosen
@@ -148,7 +149,7 @@ def _warn_of_unreached_steps(first: int, window: int) -> None:
 
 def _why_all_zero(exp: Explanation, generator: Generator, window: int) -> str:
     predictions = exp.predictions[~np.isnan(exp.predictions)]
-    if exp.meta["output"] != "values" and np.isin(predictions, [0, 1]).all():
+    if Facts.of(exp).output != "values" and np.isin(predictions, [0, 1]).all():
         return "every predicted probability is exactly 0 or 1, and no replacement moved one"
     if isinstance(generator, CarryGenerator) and not (np.abs(np.diff(exp.x, axis=1)) > 0)[exp.data.real[:, 1:]].any():
         return "no feature changes within a series, so carrying a value forward replaces it by itself"
@@ -177,8 +178,6 @@ class WinIT(Explainer[Explanation]):
         >>> exp.plot(0)
         >>> print(winit.episodes(exp))
     """
-
-    revision = 3  # of the method's numbers: shards in an `out=` folder of an earlier one are computed again
 
     def __init__(
         self,
@@ -281,13 +280,14 @@ class WinIT(Explainer[Explanation]):
         progress: Progress = "auto",  # whether to show a bar; "auto" shows one for slow work
     ) -> Episodes:
         "The few stretches that most changed the prediction. Print them, or pass them to `exp.plot`."
-        if not isinstance(exp, Explanation) or exp.meta["method"] != "WinIT":
+        if not isinstance(exp, Explanation) or Facts.of(exp).method != "WinIT":
             raise TypeError("exp must be an explanation from WinIT.attribute.")
         inputs = self._inputs(exp.data, extras=extras)
         settings = self._resolved(exp.feature_names)
-        settings = replace(settings, window=exp.meta["window"], target=exp.meta["target"], groups=exp.groups)
+        facts = Facts.of(exp)
+        settings = replace(settings, window=facts.window, target=facts.target, groups=exp.groups)
         rows = list(range(len(exp))) if series is None else [position("series", series, len(exp), "series")]
-        code_names = {name: exp.meta["categories"].get(name, ()) for name in exp.meta.get("categorical", ())}
+        code_names = {name: facts.categories.get(name, ()) for name in facts.categorical}
         request = EpisodeRequest(exp, inputs, settings, code_names, whole_number("k", k))
         return find_episodes(self.predictor, request, rows, progress)
 

@@ -24,8 +24,8 @@ from ..core.features import Categories, last_observed, membership
 from ..core.inputs import Batch, Inputs, PerStep
 from ..core.series import Array, default_names, numeric, to_numpy
 from ..engines.engine import CroppedCausal, Engine, Mismatch
-from ..engines.removal import distance, replacements
 from ..engines.routes import ROUTES, Search, Verified, gaps_between, typical_sizes
+from ..engines.sweep import distance, replacements
 from ..models.generators import Generator, forecast_after, forgets_the_past, lacks_a_past
 from .scoring import Settings, checked_target
 

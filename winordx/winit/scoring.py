@@ -26,8 +26,7 @@ from ..core.features import membership
 from ..core.inputs import Inputs
 from ..core.series import Array, to_numpy
 from ..engines.cells import Recurrent, compiled_kernel, is_plain
-from ..engines.removal import change, distance, step_noise
-from ..engines.sweep import Prepared, Sweep
+from ..engines.sweep import Prepared, Sweep, change, distance, step_noise
 from ..models.generators import Generator, lacks_a_past
 
 # %% ../../nbs/09_winit/01_scoring.ipynb #aa2d60a9
