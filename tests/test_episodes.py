@@ -13,7 +13,7 @@ from zoo import MODELS, D, series
 
 import winordx as wx
 from winordx.core.series import as_split
-from winordx.paper.beyond_tables import planted
+from winordx.paper.winit_tables import planted
 from winordx.winit.episodes import ScoredStretch, describe
 
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"

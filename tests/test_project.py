@@ -59,7 +59,7 @@ def test_the_readme_example_runs_and_its_links_lead_somewhere(capsys, tmp_path, 
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
     assert names["exp"].meta["engine"] == "resume" and "Episodes" in Path("report.html").read_text(encoding="utf-8")
     assert "score" in capsys.readouterr().out
-    assert not [link for link in re.findall(r"\]\(([^)]+)\)", readme) if not (ROOT / link).exists()]
+    assert not [link for link in re.findall(r"\]\(([^)#]+)", readme) if not (ROOT / link).exists()]
     for notebook in NOTEBOOKS:
         links = re.findall(r"\]\(([\w./]+\.ipynb)", notebook.read_text(encoding="utf-8"))
         assert all((notebook.parent / link).exists() for link in links), notebook.name

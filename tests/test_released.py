@@ -15,7 +15,10 @@ NUMBERS = dict(np.load(pins.RELEASED / "numbers-0.1.0.npz"))
 TRAINED = ("FIT", "WinIT, a trained generator")  # training magnifies the rounding of another processor
 DROPPED_EXPERIMENTS = {  # the changelog lists them
     "auto_window",
+    "captum_speed",
+    "causal_speed",
     "cohort_memory",
+    "cohort_speed",
     "crossover",
     "masking_speed",
     "mimic_memory",
@@ -23,8 +26,10 @@ DROPPED_EXPERIMENTS = {  # the changelog lists them
     "ordshap_memory",
     "planted_episodes",
     "sharper",
+    "winit_memory",
     "winit_scaling",
 }
+NEW_DEFAULTS = {("winordx.WinIT", "compile"): "'auto'"}  # which change no number
 
 
 def test_every_public_name_keeps_its_parameters():
@@ -38,7 +43,8 @@ def test_every_public_name_keeps_its_parameters():
         kept = [parameter for parameter in current[name] if parameter[0] in released_names]
         added = [parameter for parameter in current[name] if parameter[0] not in released_names]
         assert [parameter[:2] for parameter in kept] == [parameter[:2] for parameter in released], name
-        assert all(old[2] in (None, new[2]) for old, new in zip(released, kept)), name  # one may gain a default
+        for (argument, _, default), new in zip(released, kept):
+            assert NEW_DEFAULTS.get((name, argument), default) in (None, new[2]), name  # one may gain a default
         assert all(kind == "KEYWORD_ONLY" and default is not None for _, kind, default in added), name
 
 
@@ -96,6 +102,8 @@ def test_an_explainer_gives_its_released_numbers(name, monkeypatch):
         if key == "refused":  # `skipped` holds these reasons, by route
             assert key not in meta
             assert expected.keys() <= meta["skipped"].keys()
+        elif key == "compile":
+            assert meta[key] == "auto"
         elif key in ("version", "probe_calls"):
             assert key in meta
         else:

@@ -172,7 +172,7 @@ def _last_window(layers: Any, x: Tensor) -> Tensor:
     return layers.mlp(window.flatten(1))[:, None]
 
 # %% ../../nbs/18_paper/01_bench.ipynb #0584d298
-class _Case(NamedTuple):
+class _TimedModel(NamedTuple):
     name: str
     model: nn.Module
     steps: int = 80
@@ -181,10 +181,10 @@ class _Case(NamedTuple):
     is_large: bool = False
 
 
-def _cases() -> list[_Case]:
+def _cases() -> list[_TimedModel]:
     shapes = [(80, 3), (48, 31)]  # of Spike, and of the paper's ICU stays
     large = [
-        _Case(name, classifier(features, hidden=_HIDDEN), steps, features, is_large=True)
+        _TimedModel(name, classifier(features, hidden=_HIDDEN), steps, features, is_large=True)
         for name, classifier in {"GRU of 200": GRUClassifier, "LSTM of 200": LSTMClassifier}.items()
         for steps, features in shapes
     ]
@@ -194,18 +194,20 @@ def _cases() -> list[_Case]:
     rnn = nn.RNN(_FEATURES, _UNITS, batch_first=True)
     return [
         *large,
-        _Case("plain RNN", _Net(lambda layers, x: layers.rnn(x)[0], rnn=rnn)),
-        _Case("GRUCell, fading state", _Net(_fading, cell=nn.GRUCell(_FEATURES, _UNITS))),
-        _Case("ConvNet", ConvClassifier(_FEATURES, hidden=_UNITS, kernel=5)),
-        _Case("masked transformer", _masked_transformer(_UNITS, heads=4)),
-        _Case("ConvNet, edge padding", _Net(_edge_padded, _UNITS, **convolutions)),
-        _Case("GRU on a running sum", _Net(lambda layers, x: layers.rnn(x.cumsum(1) / 8)[0], rnn=gru())),
-        _Case("MLP on 16 steps", _Net(_last_window, mlp=mlp), context=_CONTEXT),
-        _Case("GRU, mean-pooled", _Net(lambda layers, x: layers.rnn(x)[0].mean(1, keepdim=True), rnn=gru())),
+        _TimedModel("plain RNN", _Net(lambda layers, x: layers.rnn(x)[0], rnn=rnn)),
+        _TimedModel("GRUCell, fading state", _Net(_fading, cell=nn.GRUCell(_FEATURES, _UNITS))),
+        _TimedModel("ConvNet", ConvClassifier(_FEATURES, hidden=_UNITS, kernel=5)),
+        _TimedModel("masked transformer", _masked_transformer(_UNITS, heads=4)),
+        _TimedModel("ConvNet, edge padding", _Net(_edge_padded, _UNITS, **convolutions)),
+        _TimedModel("GRU on a running sum", _Net(lambda layers, x: layers.rnn(x.cumsum(1) / 8)[0], rnn=gru())),
+        _TimedModel("MLP on 16 steps", _Net(_last_window, mlp=mlp), context=_CONTEXT),
+        _TimedModel("GRU, mean-pooled", _Net(lambda layers, x: layers.rnn(x)[0].mean(1, keepdim=True), rnn=gru())),
     ]
 
 # %% ../../nbs/18_paper/01_bench.ipynb #7c87bbf9
-def _race(case: _Case, series: int, repeats: int, quick: bool, progress: bool, device: str) -> list[dict[str, Any]]:
+def _race(
+    case: _TimedModel, series: int, repeats: int, quick: bool, progress: bool, device: str
+) -> list[dict[str, Any]]:
     x, _, fitted = setting(series, case.steps, case.features, device)
     model = case.model.eval().to(device)
     predictor = Predictor(model, output="logits", context=case.context, pad="front" if case.context else None)
