@@ -27,7 +27,7 @@ figures: .venv/installed-dev
 # Both take PROFILE=quick, which rehearses them on the CPU.
 gpu redraw: PROFILE = paper
 
-# The CUDA tests, the speed tables and the full-size tables, for $(MINUTES) minutes, with $(PYTHON) as it is. Run it again to go on.
+# The CUDA tests, the timings and the full-size tables, for $(MINUTES) minutes, with $(PYTHON) as it is. Run it again to go on.
 gpu:
 	$(PYTHON) tools/gpu.py --profile $(PROFILE) --minutes $(MINUTES) --out $(GPU_OUT) --archives $(ARCHIVES) $(ARGS)
 

@@ -1,4 +1,4 @@
-"""The work behind `make gpu`: the CUDA tests, the speed tables, and the full-size tables, a few minutes at a time.
+"""The work behind `make gpu`: the CUDA tests, the timings, and the full-size tables, a few minutes at a time.
 
 It installs nothing and needs no network. All that it makes lies in one folder:
 
