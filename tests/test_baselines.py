@@ -419,7 +419,7 @@ def test_a_score_does_not_depend_on_neighbours_or_padding(method):
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_scores_are_the_same_in_any_units(method, seed, monkeypatch):
-    for module in ("baselines.dynamask", "engines.removal"):  # draws depend on a series' bytes: hold them still
+    for module in ("baselines.dynamask", "engines.sweep"):  # draws depend on a series' bytes: hold them still
         monkeypatch.setattr(f"winordx.{module}.series_rng", lambda seed, steps: np.random.default_rng(seed))
     model = MODELS["gru"][1]().eval()
     units = np.random.default_rng(seed).permutation(np.array([1e-12, 1, 1e12], np.float32))

@@ -191,8 +191,7 @@ class WinIT(Explainer[Explanation]):
         groups: Groups | None = None,  # features to remove together, by name or index; by default each alone
         target: Target | None = None,  # one output, by index, class name or (horizon, variable); by default all
         engine: str = "auto",  # how to run the model: the fastest way that is right, or "resume", "causal", "prefix"
-        compile: bool
-        | str = "auto",  # build a faster kernel for a GRU or LSTM; "auto" does for large jobs on Linux CPUs
+        compile: bool | str = "auto",  # build a faster kernel for a GRU or LSTM; "auto": for large jobs on Linux CPUs
         seed: int = 0,  # of the samples, and of the training of the "gru" generator
     ) -> None:
         if not isinstance(compile, bool) and compile != "auto":
