@@ -12,7 +12,7 @@ from torch import nn
 import winordx as wx
 from winordx.ordshap import Game, solve
 from winordx.ordshap.exact import summary_weights
-from winordx.ordshap.solving import Price, Solver
+from winordx.ordshap.solving import OrderSolver, Price
 from winordx.paper.ordshap_tables import closed_form_game
 
 
@@ -76,7 +76,7 @@ def test_moves_and_pairs_equal_enumeration(call, units, unit_of, missing):
 
 def test_a_pair_without_value_is_found_and_bystanders_get_nothing():
     game = Game(lambda z, place: z[:, 3] * z[:, 8] * np.sign(place[:, 8] - place[:, 3]) + 0.1 * z[:, :2].sum(1), 12)
-    pairs = Solver("auto", None, None, None, 0, interactions=4).solve(game, np.random.default_rng(0), Price()).pairs
+    pairs = OrderSolver(interactions=4).solve(game, np.random.default_rng(0), Price()).pairs
     assert pairs.players.tolist() == [0, 1, 3, 8]
     assert_allclose(pairs.effects[np.triu_indices(4, 1)], [0, 0, 0, 0, 0, 2], atol=1e-12)
     assert (pairs.errors[np.triu_indices(4, 1)] > 0).all()

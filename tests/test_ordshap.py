@@ -17,7 +17,7 @@ from winordx.calling.binding import bind
 from winordx.core.inputs import as_inputs
 from winordx.games.model_game import ask_together
 from winordx.ordshap.explainer import SeriesPlan, moving_players
-from winordx.ordshap.solving import Solver
+from winordx.ordshap.solving import OrderSolver
 
 
 @pytest.fixture
@@ -387,7 +387,7 @@ def test_the_games_need_no_float64_on_the_device_and_one_transfer_a_batch():
     x = series(20, 3).astype(float)
     model = wx.models.GRUClassifier(D, hidden=H).eval()
     inputs = as_inputs(x)
-    solver = Solver("auto", None, None, None, 0)
+    solver = OrderSolver()
     plans = [SeriesPlan(solver, inputs, row, moving_players(np.arange(3)), np.zeros((1, 3, D))) for row in range(20)]
     cases = np.array([[True, False, True], [True, True, False]]), np.array([[2, 0, 1]] * 2)
     with bind(wx.Predictor(model), inputs) as bound, AsOnADevice() as device:

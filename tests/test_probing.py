@@ -54,6 +54,16 @@ def test_a_failure_gets_the_models_own_error_and_only_the_true_hint(make, hint):
     assert len(named) == (hint is not None) and (hint or "no such ward 12") in message
 
 
+@pytest.mark.parametrize("alarm", [lambda x: x[:, -3:-1, 0].amax(1), lambda x: x[:, :2, 0].amax(1) + x[:, 2, 0]])
+@pytest.mark.parametrize("steps", [3, 12])
+def test_a_model_that_only_wants_more_steps_is_not_told_to_transpose(alarm, steps):
+    x = np.arange(steps, dtype=float).reshape(1, steps, 1)
+    message = message_of(Predictor(alarm, output="values"), x)
+    assert f"context={steps}" in message and "transpose" not in message and "layout=" not in message
+    exp = winit(Predictor(alarm, output="values", context=steps), x, at=-1)
+    assert exp.predictions[0, -1, 0] == alarm(torch.tensor(x)).item()
+
+
 def test_an_unmarked_mask_is_named_as_the_cause():
     model = logits(lambda x, mask: (x * mask).sum((1, 2)))
     assert "PerStep" in message_of(model, series(3, 12), extras={"mask": series(3, 12)})

@@ -35,7 +35,7 @@ from winordx.baselines.base import (
 )
 from ..calling.binding import BoundModel, gradient_rows
 from ..calling.borrowing import modules_behind
-from ..calling.outputs import Target, check_target
+from ..calling.outputs import REARRANGING, Target, check_target
 from ..core.checks import Progress, ceil_div, progress_bar, whole_number
 from ..core.inputs import Inputs
 from ..core.series import Array, equal_lengths, numeric, series_rng, to_numpy
@@ -346,9 +346,8 @@ class _Rescaled(torch.autograd.Function):
         return ctx.rule(upstream[0]), None, None
 
 # %% ../../nbs/15_baselines/01_gradients.ipynb #065f408c
-_REARRANGING = "Alias|Cat|Clone|Expand|Gather|Index|Permute|Reshape|Select|Slice|Squeeze|Stack|TBack|ToCopy|Transpose"
-_REARRANGING += "|Unbind|UnsafeView|Unsqueeze|View"
-_ARITHMETIC = _REARRANGING + "|(Add|Clamp|Div|Log|Mean|Mul|Rsub|Sub|Sum)Backward"
+_MOVING = REARRANGING + "|Cat|Stack"
+_ARITHMETIC = _MOVING + "|(Add|Clamp|Div|Log|Mean|Mul|Rsub|Sub|Sum)Backward"
 _SQUASHING = "(Log)?(Sigmoid|Softmax)Backward"
 
 
@@ -368,7 +367,7 @@ def _last_operations(output: Tensor, passing: str) -> set[Node]:
 def _last_logit(output: LastOutput, raw: Tensor) -> Tensor:
     "A number for each series, whose gradient is that of the logit."
     kind = output.model.outputs
-    last = _last_operations(raw, _REARRANGING)
+    last = _last_operations(raw, _MOVING)
     if kind.output in ("probs", "log_probs") and all(re.match(_SQUASHING, node.name()) for node in last):
         for node in last:
             node.register_hook(lambda _, upstream: upstream)

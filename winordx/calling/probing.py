@@ -149,6 +149,12 @@ def _transposed_trials(caller: Caller, batch: Batch, longest: int) -> Iterator[_
 
 
 def _layout_trials(caller: Caller, batch: Batch, longest: int) -> Iterator[_Trial]:
+    advice = (
+        f"It runs on {longest} steps, but not on so few. Pass Predictor(model, context={longest}) to give it just so "
+        "many, or a smaller context= if it reads no further back."
+    )
+    if batch.x.shape[1] < longest:
+        yield _Trial(advice, caller, _stretched(batch, longest), any_size=True)
     for layout in LAYOUTS:
         advice = f"It runs with Predictor(model, layout={layout!r})."
         yield _Trial(advice, _with(caller, layout=layout), batch, any_size=True)

@@ -24,7 +24,7 @@ from ..models.classifiers import SavedModel, batch_size_for, labelled_outputs
 from ..models.table_model import outputs_for, trained_table_model
 from ..report.report import Report, cohort_of
 from ..tables.cells import MOST_CLASSES, trimmed
-from ..tables.files import read_table
+from ..tables.files import read_sheet
 from ..tables.frames import ColumnNames, Table
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _read(path: str, names: ColumnNames, encoding: str, decimal: str, **options:
     elif names.code is not None:
         columns += names.static
     needed = [str(name) for name in dict.fromkeys(columns)]
-    df, separator = read_table(Path(path), needed, encoding or None, is_wide and names.features is None)
+    df, separator = read_sheet(Path(path), needed, encoding or None, is_wide and names.features is None)
     if names.id is not None:
         df = df.astype({names.id: object})  # ids sort as text, in any kind of file
 

@@ -27,7 +27,7 @@ from winordx.contributions.drawing import (
 )
 from ..core.checks import one_of, position, whole_number
 from ..core.features import feature_index, is_one_hot
-from ..core.inputs import Inputs
+from ..core.inputs import Inputs, PerSeries
 from ..core.series import Array, Split, default_names, recorded, token_names
 from ..games.players import WHOLE_LINE, as_grid, letters_of
 from ..results.explanation import Explanation
@@ -69,9 +69,7 @@ class ContributionExplanation(Explanation):
     at: Array = by_series()  # (series,): the step whose prediction is explained
     base: Array = by_series()  # (series,): the output with every scored input at its reference
     output: Array = by_series()  # (series,): the explained number
-    reference: Array = (
-        by_series()
-    )  # (series,): mean, samples, given, removed, against, carried, deleted, usual, earlier
+    reference: Array = by_series()  # (series,): mean, samples, given, removed, against, carried, deleted and others
     total_se: Array = by_series()  # (series, feature or group): the standard error of `signed.sum(1)`
     target: Array = by_series()  # (series,): the index of the explained output; -1 for a function of the outputs
     output_names: Array = by_series()  # (series,): its name
@@ -638,7 +636,7 @@ def inputs_behind(why: ContributionExplanation, series: int) -> tuple[Inputs, in
     "One series of `why` as it was explained, the size of its blocks, and the number of its references."
     one = why[series]
     arguments = {"at": one.at, **one._arguments} | ({} if one.since is None else {"since": one.since})
-    inputs = Inputs(one.data, {**one.extra_values, **one._other_extras}, one._per_step or {}, arguments)
+    inputs = Inputs(one.data, {**one.extra_values, **one._other_extras}, one._per_step or {}, PerSeries(**arguments))
     return inputs, int(one._block[0]), int(one._references[0])
 
 # %% ../../nbs/12_contributions/05_result.ipynb #01a7fd58

@@ -6,8 +6,8 @@
 __all__ = ['NO_MATH', 'Array', 'REMOVED', 'Series', 'Indexed', 'cell_text', 'rounded', 'card', 'Split', 'arrays_of', 'recorded',
            'token_names', 'to_numpy', 'numeric', 'records', 'pad_series', 'in_pieces', 'series_where', 'first_cell',
            'check_values', 'check_names', 'default_names', 'aligned_with_ids', 'in_series_order', 'same',
-           'is_usual_padding', 'real_steps_first', 'padded_at_the_end', 'as_split', 'as_fitted', 'series_rng',
-           'equal_lengths', 'padded_cells', 'to_tensor']
+           'is_usual_padding', 'real_steps_first', 'padded_at_the_end', 'as_split', 'as_fitted', 'steps_named',
+           'series_rng', 'equal_lengths', 'padded_cells', 'to_tensor']
 
 # %% ../../nbs/01_core/01_series.ipynb #aebadabf
 import hashlib
@@ -22,7 +22,7 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from .checks import ceil_div
+from .checks import ceil_div, whole_number
 
 # %% ../../nbs/01_core/01_series.ipynb #0032e8d3
 NO_MATH = "tex2jax_ignore mathjax_ignore"  # CSS classes, for MathJax 2 and for later versions
@@ -465,6 +465,21 @@ def as_fitted(data: Split, fitted: tuple[str, ...] | None) -> Split:
     if moved:
         raise ValueError(f"x has its features in the order {names}, but fit saw {fitted}. Put them in the same order.")
     return replace(data, feature_names=fitted) if names == default_names(len(names)) else data
+
+# %% ../../nbs/01_core/01_series.ipynb #93eb0731
+def steps_named(argument: str, step: int, data: Split) -> Array:
+    "(series,): `step` in each series."
+    steps = data.lengths + step if whole_number(argument, step, None) < 0 else np.full(len(data), step)
+    firsts = data.real.argmax(1)
+    outside = np.flatnonzero((steps < firsts) | (steps >= data.lengths))
+    if len(outside):
+        series = outside[0]
+        raise ValueError(
+            f"{argument}={step} is outside series {series}, which has {data.real[series].sum()} steps, "
+            f"from {firsts[series]} to {data.lengths[series] - 1}. "
+            "A negative number counts from each series' end."
+        )
+    return steps
 
 # %% ../../nbs/01_core/01_series.ipynb #ad0b4141
 def series_rng(seed: int, steps: Array) -> np.random.Generator:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Recurrent', 'State', 'NOT_PLAIN', 'TO_EXPONENT', 'is_lstm', 'is_plain', 'layer_weights', 'state_sizes', 'stacked',
-           'Cell', 'DeviceCell', 'Level', 'TunedCell', 'compiled_kernel', 'CompiledCell']
+           'Cell', 'DeviceCell', 'Level', 'CpuCell', 'TunedCell', 'compiled_kernel', 'CompiledCell']
 
 # %% ../../nbs/08_engines/03_cells.ipynb #85f5d08f
 import ctypes
@@ -245,15 +245,15 @@ class Level(Protocol):
     def step(self, x: Tensor) -> State: ...
 
 
-class TunedCell(Cell):
-    "Steps a plain GRU or LSTM with its weights. What `step` returns is overwritten by the next step."
+class CpuCell(Cell, ABC):
+    "Steps a plain GRU or LSTM with its weights, level by level. What `step` returns is overwritten by the next step."
 
     def __init__(self, layer: Recurrent) -> None:
         super().__init__(layer)
         self.levels = [self.make_level(weights) for weights in layer_weights(layer)]
 
-    def make_level(self, weights: list[Tensor]) -> Level:
-        return _LSTMLevel(weights) if is_lstm(self.layer) else _GRULevel(weights)
+    @abstractmethod
+    def make_level(self, weights: list[Tensor]) -> Level: ...
 
     @classmethod
     def unsuitable(cls, layer: Recurrent) -> str | None:
@@ -271,6 +271,13 @@ class TunedCell(Cell):
             states.append(level.step(x))
             x = states[-1][0]
         return x, stacked(states)
+
+
+class TunedCell(CpuCell):
+    "With PyTorch's products, and gates that are computed in place."
+
+    def make_level(self, weights: list[Tensor]) -> Level:
+        return _LSTMLevel(weights) if is_lstm(self.layer) else _GRULevel(weights)
 
 # %% ../../nbs/08_engines/03_cells.ipynb #49fe39b3
 _FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC"]
@@ -359,12 +366,12 @@ class _CompiledLevel:
         return self.out[:rows], *(memory[:rows, : self.units].clone() for memory in self.state[1:])
 
 
-class CompiledCell(TunedCell):
-    "`TunedCell`, with the compiled kernel for each level."
+class CompiledCell(CpuCell):
+    "With the compiled kernel for each level."
 
     @classmethod
     def unsuitable(cls, layer: Recurrent) -> str | None:
-        if reason := TunedCell.unsuitable(layer):
+        if reason := super().unsuitable(layer):
             return reason
         return None if layer_weights(layer)[0][0].dtype == torch.float32 else "the kernel computes in float32"
 

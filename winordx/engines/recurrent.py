@@ -34,7 +34,7 @@ from winordx.engines.cells import (
     stacked,
     state_sizes,
 )
-from .engine import Done, Mismatch, Rollouts, SplicingEngine, beside, layers_of, spliced
+from .engine import Done, Mismatch, Rollouts, SplicingEngine, layers_of, placed_like, spliced
 from winordx.engines.stepping import (
     LayerStepper,
     Steppers,
@@ -125,12 +125,12 @@ class RecurrentStepper(StateStepper):
 
     def _load_starts(self, rollouts: Rollouts, given: State | None) -> None:
         "Give the cell the state before each rollout's start. `given` is the model's own initial state for each row."
-        places = beside(self.kept[0], rollouts.series * self.kept[0].shape[2] + rollouts.start)
+        places = placed_like(self.kept[0], rollouts.series * self.kept[0].shape[2] + rollouts.start)
         state = tuple(part.flatten(1, 2).index_select(1, places) for part in self.kept)
         if given is None or rollouts.start.all():
             self.cell.load(state, rollouts.variants)
         else:
-            from_zero = beside(places, (rollouts.start == 0).repeat(rollouts.variants))[:, None]
+            from_zero = placed_like(places, (rollouts.start == 0).repeat(rollouts.variants))[:, None]
             by_row = (part.repeat_interleave(rollouts.variants, 1) for part in state)
             self.cell.load(tuple(torch.where(from_zero, fresh, part) for fresh, part in zip(given, by_row)))
 
@@ -351,7 +351,7 @@ class LoopStepper(StateStepper):
             has_past = np.flatnonzero(rollouts.start > 0)
             places = np.stack([has_past, rollouts.series[has_past], rollouts.start[has_past] - 1])
             for part, kept in zip(returned if is_lstm(self.layer) else [returned], self.kept):
-                pairs, series, before = beside(kept, places)
+                pairs, series, before = placed_like(kept, places)
                 part.unflatten(0, (len(rollouts), -1))[pairs] = kept[series, before][:, None]
             self.starting = None
         return returned

@@ -26,7 +26,7 @@ from ..calling.outputs import OutputKind
 from ..calling.predictor import is_out_of_memory
 from ..core.inputs import Batch, Inputs
 from ..core.series import Array, Split, series_rng, to_numpy
-from .engine import Engine, Rollouts, beside
+from .engine import Engine, Rollouts, placed_like
 from .routes import Search, Verified
 from ..models.generators import Generator
 
@@ -162,7 +162,7 @@ def has_effect(
     steps: Array,  # (pairs,): the lags that lie inside the series
 ) -> Tensor:
     "(pairs, groups, lags): whether anything was changed by then."
-    in_series = beside(differs, np.arange(differs.shape[2]) < steps[:, None, None])
+    in_series = placed_like(differs, np.arange(differs.shape[2]) < steps[:, None, None])
     in_group = torch.einsum("pglf,gf->pgl", differs.float(), members.float())
     return (in_group.cumsum(2) > 0) & in_series
 
@@ -183,7 +183,7 @@ def _from_first_change(rollouts: Rollouts, groups: int, pair: Array, group: Arra
     places = row[:, :, None] * width + lag[:, None]
 
     def shifted(values: Tensor) -> Tensor:
-        return values.flatten(0, 2).index_select(0, beside(values, places.ravel())).unflatten(0, places.shape)
+        return values.flatten(0, 2).index_select(0, placed_like(values, places.ravel())).unflatten(0, places.shape)
 
     removed = None if rollouts.removed is None else shifted(rollouts.removed)
     return Rollouts(rollouts.series[pair], rollouts.start[pair] + skipped, steps, shifted(rollouts.inputs), removed)
@@ -208,7 +208,9 @@ def run_remaining(
 
         row, lag = np.nonzero(np.arange(answers.shape[2]) < steps[:, None])
         column = lag if last else lag + (rollouts.steps[pair] - steps)[row]
-        to_pair, to_group, to_column, rows, lags = beside(outputs, np.stack([pair[row], group[row], column, row, lag]))
+        to_pair, to_group, to_column, rows, lags = placed_like(
+            outputs, np.stack([pair[row], group[row], column, row, lag])
+        )
         outputs[to_pair, to_group, :, to_column] = answers[rows, :, lags]
     return outputs.flatten(1, 2)
 
@@ -307,7 +309,7 @@ class Prepared:
         self.x = batch.observed  # what stand-ins are drawn from
         # (series, time, outputs): the raw outputs for the real series
         self.base = verified.prepare(batch, inputs.data.lengths, lambda share: progress.add(share * cost))
-        self.members = beside(batch.x, sweep.members)
+        self.members = placed_like(batch.x, sweep.members)
         self.changes_a_mask = _changes_a_mask(batch)
 
     def forecast_pieces(self, generator: Generator, noise: Tensor | None) -> Iterator[Piece]:
@@ -320,9 +322,9 @@ class Prepared:
         noise = None if noise is None else noise.to(self.x)
         for starts in np.split(np.arange(longest), range(block, longest, block)):
             steps = min(window, longest - int(starts[0]))
-            forecast = replacements(generator, self.x, beside(self.x, starts), steps, noise)
+            forecast = replacements(generator, self.x, placed_like(self.x, starts), steps, noise)
             for pairs in self._pairs(starts, rows):
-                series, offset = beside(self.x, np.stack([pairs.series, pairs.start - starts[0]]))
+                series, offset = placed_like(self.x, np.stack([pairs.series, pairs.start - starts[0]]))
                 drawn = forecast[:, :, :, : pairs.steps[0]][series, offset][:, None]
                 for groups in self._groups(rows):
                     yield self._piece(pairs, groups, drawn)
@@ -333,7 +335,7 @@ class Prepared:
         rows = self.capacity.rollouts_at_a_time(self.verified.engine, 1, length, features)
         every_group = torch.arange(len(self.members), device=self.x.device)
         for pairs in self._pairs(np.arange(length), rows):
-            series, step = beside(self.x, np.stack([pairs.series, pairs.start]))
+            series, step = placed_like(self.x, np.stack([pairs.series, pairs.start]))
             for groups in self._groups(rows):
                 yield self._piece(pairs, groups, draw(series, step, every_group[groups])[:, :, :, None])
 
@@ -355,7 +357,7 @@ class Prepared:
         "`drawn` is (pairs, groups or 1, samples, lags, feature)."
         members = self.members[groups]
         lags = drawn.shape[3]
-        series, start, end = beside(drawn, np.stack([pairs.series, pairs.start, pairs.start + pairs.steps - 1]))
+        series, start, end = placed_like(drawn, np.stack([pairs.series, pairs.start, pairs.start + pairs.steps - 1]))
 
         real = ahead(self.given, series, start, lags)[:, None, None]
         observed = real if self.x is self.given else ahead(self.x, series, start, lags)[:, None, None]

@@ -30,7 +30,7 @@ from ..core.inputs import Inputs, padding_steps
 from ..core.series import Array, Series, Split, as_fitted, check_values
 from ..core.storage import FilePath
 from .shards import Plan, ShardFolder, Shards, Work, load, sole_writer
-from ..results.result import R, join, with_meta
+from ..results.result import R, join
 
 # %% ../../nbs/04_explainer/02_base.ipynb #3d56f11e
 def require_room_for_one(inputs: Inputs, result_bytes: int = 0) -> None:
@@ -112,6 +112,8 @@ def run_work(
     inspect: Callable[[BoundModel], object],  # called once, with the probed model
 ) -> R:
     "The result of `work`."
+    if work.plan.bound is not None:
+        return work.result(work.plan.bound, progress)
     if n_jobs is not None and whole_number("n_jobs", n_jobs, None) == 0:
         raise ValueError("n_jobs must be a number of workers, or -1 for all cores; got 0.")
     workers = joblib.effective_n_jobs(n_jobs)
@@ -280,16 +282,15 @@ class Explainer(ABC, Generic[R]):
         self, inputs: Inputs, plan: Plan, n_jobs: int | None, out: FilePath | None, progress: Progress, **options: Any
     ) -> R:
         "Explain `inputs`, in shards if there are workers or a folder."
-        codes = self.categories_.codes
-        if codes:
-            plan = replace(plan, learned=[plan.learned, list(codes.items())])
+        plan = plan.with_codes(self.categories_)
         explainer = copy(self)
         if not self.is_fitted:
             explainer.categories_ = categories_in(inputs.data)
-        work = Work(partial(explainer._explain_and_name, **options), self.predictor, inputs, plan, self.revision)
+        explain = partial(explainer._explain, **options)
+        work = Work(explain, self.predictor, inputs, plan, self.revision, explainer.categories_)
         return run_work(work, n_jobs, out, progress, partial(explainer._check, inputs=inputs, **options))
 
-    def _check(self, model: BoundModel, inputs: Inputs, **options: Any) -> None:
+    def _check(self, model: BoundModel, inputs: Inputs, *args: Any, **options: Any) -> None:
         "Find the faults that show only once the model is known. It sees all series, before any is explained."
         data = inputs.data
         steps = data.x.shape[1]
@@ -306,13 +307,3 @@ class Explainer(ABC, Generic[R]):
                 f"{', '.join(map(repr, names))} holds codes, so a mean or a forecast in its place would be read as "
                 f"some other category. Call .fit(train_x, categorical={codes}) first."
             )
-
-    def _explain_and_name(self, model: BoundModel, inputs: Inputs, progress: Progress, **options: Any) -> R:
-        "`_explain`, with what is known of the categories added to `meta`."
-        result = self._explain(model, inputs, progress, **options)
-        categories = self.categories_
-        declared = [inputs.data.feature_names[feature] for feature in categories.codes] + list(categories.extras)
-        if not declared:
-            return result
-        names = {name: list(texts) for name, texts in categories.names.items()}
-        return with_meta(result, {"categorical": declared, "categories": names})

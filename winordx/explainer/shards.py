@@ -12,7 +12,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
@@ -24,11 +24,12 @@ from ..calling.borrowing import modules_behind
 from ..calling.predictor import Predictor
 from ..calling.probing import CallSpec
 from ..core.checks import Progress, ceil_div, progress_bar
+from ..core.features import Categories
 from ..core.inputs import Inputs
 from ..core.series import Array, arrays_of, to_numpy
 from ..core.storage import FilePath, digest, format_of, load_file, read, remove_leftovers, write
 from .fingerprint import fingerprint, outline
-from ..results.result import R, Result, join, joinings, listed_meta, series_arrays, with_meta
+from ..results.result import Facts, R, Result, join, joinings, listed_meta, series_arrays, with_meta
 
 # %% ../../nbs/04_explainer/01_shards.ipynb #9bfd7893
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Plan:
     shard_size: int = 256  # series in a shard, at most
     keeps_predictions: bool = True  # whether the result holds every output at every step
     callbacks: object = None  # the user's own objects that the method calls beside the model, such as a generator
+    bound: BoundModel | None = None  # for a function that is called as it is, and neither borrowed nor probed
+
+    def with_codes(self, fitted: Categories) -> "Plan":
+        "The same plan, with the codes that were `fitted` among what was learned."
+        return replace(self, learned=[self.learned, list(fitted.codes.items())]) if fitted else self
 
 # %% ../../nbs/04_explainer/01_shards.ipynb #ed08d41c
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Work(Generic[R]):
     inputs: Inputs
     plan: Plan
     revision: int = 1  # of the method
+    categories: Categories = field(default_factory=Categories)
     spec: CallSpec | None = None  # once the model has been probed
 
     def __getitem__(self, rows: slice) -> "Work[R]":
@@ -68,8 +75,12 @@ class Work(Generic[R]):
             return self.result(model, progress)
 
     def result(self, model: BoundModel, progress: Progress) -> R:
-        "The method's result for a model that is bound already. It records the revision."
+        "The method's result for a model that is bound already. It records the revision and the categories."
         result = model.within_memory(lambda: self.explain(model, self.inputs, progress))
+        features, categories = self.inputs.data.feature_names, self.categories
+        if categorical := [features[feature] for feature in categories.codes] + list(categories.extras):
+            names = {name: list(texts) for name, texts in categories.names.items()}
+            result = with_meta(result, {"categorical": categorical, "categories": names})
         return with_meta(result, {"revision": self.revision})
 
     @property
@@ -128,7 +139,7 @@ def _shard_files(folder: Path) -> list[_ShardFile]:
         ids = None
         with suppress(ValueError):
             result = load_file(path)
-            stated = result.meta.get("revision", stated)
+            stated = Facts.of(result.meta).revision or stated
             implied = format_of(path)
             ids = result.ids.astype(str)
         files.append(_ShardFile(path, int(name["number"]), stated or implied, stated is not None, ids))
@@ -217,7 +228,7 @@ def _data_digest(work: Work[Any]) -> str:
     for first in range(0, len(work.inputs), rows):
         part = work.inputs[first : first + rows]
         data = replace(part.data, categories=None, static=None)  # they count through the settings and the extras
-        fingerprint.update(digest([data, part.extras, part.per_series]).encode())
+        fingerprint.update(digest([data, part.extras, part.per_series.given]).encode())
     return fingerprint.hexdigest()
 
 
@@ -232,9 +243,9 @@ def _weights_digest(model: Any) -> str:
 def _identity(work: Work[Any], sample: Result) -> dict[str, Any]:
     ignored = {*_INCIDENTAL, *listed_meta(sample)}
     settings = {name: value for name, value in sample.meta.items() if name not in ignored}
-    for field in fields(sample):
-        if field.name not in ("data", "meta", *joinings(sample)):
-            settings[field.name] = getattr(sample, field.name)
+    for declared in fields(sample):
+        if declared.name not in ("data", "meta", *joinings(sample)):
+            settings[declared.name] = getattr(sample, declared.name)
     return settings | {
         "the model's weights": _weights_digest(work.predictor.model),
         "what was fitted": digest(work.plan.learned),

@@ -274,7 +274,7 @@ class MLForecastModel(Library):
             raise ValueError(f"This MLForecast was fitted with future={dynamic}, but future={table.future} was given.")
         require_columns("past", table.past, needed=False)
         require_columns("static", [name for name in table.static if name not in self.statics], needed=False)
-        times = self._times(np.arange(min(8, len(table.grid.times))))
+        times = self.times_at(np.arange(min(8, len(table.grid.times))))
         if (offset_times(times[:-1], ts.freq, 1) != times[1:]).any():
             raise ValueError(
                 f"This MLForecast has freq={ts.freq!r}, but the table's times are {times[0]}, {times[1]}, ..."
@@ -286,15 +286,15 @@ class MLForecastModel(Library):
         from utilsforecast.processing import to_numpy
 
         table, ts = self.table, self.model.ts
-        statics = self._statics_of(windows.series)
+        statics = self.statics_of(windows.series)
         rows, steps = np.nonzero(np.isfinite(history[..., 0]))
-        times = self._times(windows.origins[rows] + steps + 1 - history.shape[1])
+        times = self.times_at(windows.origins[rows] + steps + 1 - history.shape[1])
         frame = pd.DataFrame({ts.id_col: rows, ts.time_col: times})
         frame[ts.target_col] = history[rows, steps, 0].astype(ts.ga.data.dtype)
         frame = pd.concat([frame, statics.drop(columns=ts.id_col).iloc[rows].reset_index(drop=True)], axis=1)
 
         rows, steps = np.indices(future.shape[:2]).reshape(2, -1)
-        ahead = pd.DataFrame({ts.id_col: rows, ts.time_col: self._times(windows.origins[rows] + steps + 1)})
+        ahead = pd.DataFrame({ts.id_col: rows, ts.time_col: self.times_at(windows.origins[rows] + steps + 1)})
         for number, name in enumerate(table.future):
             ahead[name] = table.decoded(name, future[rows, steps, number])
             frame[name] = ahead[name].iloc[np.zeros(len(frame), int)].array  # only so that the column is known
@@ -315,15 +315,15 @@ class MLForecastModel(Library):
 
     def faster_routes(self) -> list[Library]:
         is_plain = self.model.ts.max_horizon is None and not self.table.categories
-        return [Recursion(self.model, self.table, self.quantiles)] * is_plain + super().faster_routes()
+        return [Recursion(self)] * is_plain + super().faster_routes()
 
-    def _times(self, places: Array) -> "pd.Index[Any]":
+    def times_at(self, places: Array) -> "pd.Index[Any]":
         "In the time zone that the model was fitted in."
         times = self.table.grid.times[places]
         zone = getattr(self.model.ts.last_dates, "tz", None)
         return times.tz_convert(zone) if zone and isinstance(times, pd.DatetimeIndex) and times.tz else times
 
-    def _statics_of(self, series: Array) -> pd.DataFrame:
+    def statics_of(self, series: Array) -> pd.DataFrame:
         "The id and static features of each row: from the table where they were named, and else from the model."
         table, ts = self.table, self.model.ts
         fitted = ts.static_features_.reset_index(drop=True)
@@ -338,10 +338,15 @@ class MLForecastModel(Library):
         return fitted.iloc[places].assign(**named)
 
 # %% ../../nbs/14_forecasts/01_libraries.ipynb #01fd71e2
-class Recursion(MLForecastModel):
+class Recursion(Library):
     "The same forecast as the library's, with no DataFrames."
 
     route = "recursion"
+
+    def __init__(self, library: MLForecastModel) -> None:
+        super().__init__(library.model, library.table, library.quantiles)
+        self.library = library
+        self.reach = library.reach
 
     def forecast(self, history: Array, future: Array, windows: Windows) -> Array:
         from mlforecast.grouped_array import GroupedArray
@@ -371,9 +376,9 @@ class Recursion(MLForecastModel):
 
         rows, horizon, _ = future.shape
         fixed = dict(zip(self.table.future, np.moveaxis(future, 2, 0)))
-        statics = self._statics_of(windows.series)
-        fixed |= {name: to_numpy(statics[[name]]).repeat(horizon, 1) for name in self.statics}
-        dates = self._times((windows.origins[:, None] + np.arange(1, horizon + 1)).ravel())
+        statics = self.library.statics_of(windows.series)
+        fixed |= {name: to_numpy(statics[[name]]).repeat(horizon, 1) for name in self.library.statics}
+        dates = self.library.times_at((windows.origins[:, None] + np.arange(1, horizon + 1)).ravel())
         for feature in self.model.ts.date_features:
             if callable(feature):
                 name, values = feature.__name__, feature(dates)

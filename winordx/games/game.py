@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['E', 'ROOM_FOR_TOL', 'MOST_FOR_EXACT', 'Game', 'all_coalitions', 'marginal_contributions', 'shapley_mean',
-           'shapley_values', 'Estimator', 'widened', 'error_of_mean', 'shuffled', 'allow_for_unseen']
+           'shapley_values', 'Estimator', 'Solver', 'widened', 'error_of_mean', 'shuffled', 'allow_for_unseen']
 
 # %% ../../nbs/10_games/00_game.ipynb #7f87b73b
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
 
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import comb, stdtrit
 
-from ..core.checks import ceil_div, whole_number
+from ..core.checks import ceil_div, one_of, positive, whole_number
 from ..core.series import Array, numeric
 
 # %% ../../nbs/10_games/00_game.ipynb #821c049b
@@ -166,6 +167,34 @@ class Estimator(ABC, Generic[E]):
 
 ROOM_FOR_TOL = 16  # with `tol` and no budget, a game may take so many times its default budget
 MOST_FOR_EXACT = 2_000_000  # calls for method="exact", unless a budget allows more
+
+# %% ../../nbs/10_games/00_game.ipynb #3331bdf5
+@dataclass(frozen=True)
+class Solver:
+    "Checked settings for solving games."
+
+    methods: ClassVar[tuple[str, ...]]  # that `method` may name, beside "auto"
+
+    method: str = "auto"
+    budget: int | None = None
+    tol: float | None = None
+    interactions: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, ("auto", *self.methods))
+        whole_number("seed", self.seed, 0)
+        if self.budget is not None:
+            whole_number("budget", self.budget)
+        if self.tol is not None:
+            positive("tol", self.tol)
+        if self.interactions is not None:
+            whole_number("interactions", self.interactions, 2)
+
+    @property
+    def may_enumerate(self) -> bool:
+        "Whether nothing that was asked for rules the exact answer out."
+        return self.method in ("auto", "exact")
 
 # %% ../../nbs/10_games/00_game.ipynb #ccfb866d
 def widened(variance: ArrayLike, freedom: ArrayLike) -> Array:

@@ -23,10 +23,10 @@ from torch.overrides import TorchFunctionMode
 from ..calling.binding import BoundModel, bind, gradient_rows, with_gradients
 from ..calling.predictor import Predictor, is_out_of_memory
 from ..core.checks import ceil_div
-from ..core.inputs import Batch, Inputs, as_inputs
+from ..core.inputs import Batch, Inputs, X, as_inputs
 from ..core.series import Array, to_numpy
 from .game import Game
-from .players import Players, X, in_blocks
+from .players import Players, in_blocks
 from .readout import Output, Readout
 from .references import Reference, reference_of
 

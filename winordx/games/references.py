@@ -19,10 +19,10 @@ from torch import nn
 from ..calling.binding import BoundModel
 from ..calling.predictor import Predictor, has_embedding
 from ..core.features import Categories, carry_forward, categories_in, is_one_hot, training_reference
-from ..core.inputs import Inputs
+from ..core.inputs import Inputs, X
 from ..core.series import Array, Series, Split, numeric, token_names
 from ..explainer.base import Explainer
-from .players import X, arrays_of
+from .players import input_arrays
 from ..results.result import R
 
 # %% ../../nbs/10_games/02_references.ipynb #c595b544
@@ -44,7 +44,7 @@ def reference_of(
     marks_masks: bool = True,  # whether masks that are not among them take their `removed` value
 ) -> Reference:
     "A reference in the shapes of `series`."
-    real = arrays_of(series)
+    real = input_arrays(series)
     masks = {name: removed for name, removed in series.per_step.items() if marks_masks and removed is not None}
     x = stand_ins[X][:, : len(real[X])]
     arrays = {**masks, **stand_ins, X: x}
@@ -257,8 +257,8 @@ class GameExplainer(Explainer[R]):
         return np.flatnonzero(is_whole).tolist()
 
     def _keeps_steps(self, model: BoundModel, inputs: Inputs) -> bool:
-        at = inputs.per_series.get("at")  # of a method that moves nobody
-        if at is None or "since" in inputs.per_series:
+        at = inputs.per_series.at  # of a method that moves nobody
+        if at is None or inputs.per_series.since is not None:
             return False
         return model.per_step or bool((at == inputs.data.lengths - 1).all())
 

@@ -220,7 +220,7 @@ class Scaler:
 class Forecaster(nn.Module):
     "Forecasts standardised series. `keep`, (steps ahead, feature), is the first value of k."
 
-    def __init__(self, keep: Tensor, hidden: int) -> None:
+    def __init__(self, keep: Tensor, hidden: int, coupled: bool = False) -> None:
         super().__init__()
         horizon, features = keep.shape
         self.rnn = nn.GRU(features, hidden, batch_first=True)
@@ -228,6 +228,11 @@ class Forecaster(nn.Module):
         self.keep = nn.Parameter(keep)
         self.weight = nn.Parameter(torch.zeros(horizon, 2, features, hidden))
         self.bias = nn.Parameter(torch.zeros(horizon, 2, features))
+        self.coupled = coupled
+        if coupled:
+            self.coupling = nn.Linear(hidden, features**2)
+            for weights in self.coupling.parameters():
+                nn.init.zeros_(weights)
 
     def read(self, z: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         "The state and the last value before each start. Before step 0 stands a step of zeros: the mean."
@@ -247,9 +252,10 @@ class Forecaster(nn.Module):
         lags = torch.arange(steps, device=last.device).clamp(max=learned - 1)
         return mean[:, :, lags], scale[:, :, lags]
 
-    def independent(self, states: Tensor, errors: Tensor) -> Tensor:
-        "The part of each error that the other features' errors do not explain: here, all of it."
-        return errors
+    def couplings(self, states: Tensor) -> Tensor:
+        "A, as (series, starts, feature, feature). It is scaled down so that many weights do not add up to noise."
+        features = self.keep.shape[1]
+        return self.coupling(states).unflatten(-1, (features, features)).tril(-1) / features**0.5
 
 # %% ../../nbs/07_models/01_generators.ipynb #963be6f2
 class Futures(NamedTuple):
@@ -287,7 +293,9 @@ def forecast_loss(network: Forecaster, batch: Split, scaler: Scaler, terms: int)
     states, last = network.read(z, starts)
     mean, scale = network(states, last, horizon)
     missing = ahead.isnan()
-    errors = network.independent(states, torch.where(missing, 0, ahead - mean))
+    errors = torch.where(missing, 0, ahead - mean)
+    if network.coupled:
+        errors = errors - errors @ network.couplings(states).mT
     losses = (scale.log() + 0.5 * (errors / scale).square()) * ~missing
     if network.training:  # the same value, with a weighted gradient
         losses = losses.detach() + (losses - losses.detach()) * scale.detach().square()
@@ -298,7 +306,7 @@ class LearnedGenerator(FittedGenerator):
     "A generator with a network. After `fit`, `history` holds the losses of each epoch."
 
     history: pd.DataFrame  # each `epoch`, with its `train_loss` and `valid_loss`
-    _network: ClassVar[type[Forecaster]] = Forecaster
+    _coupled: ClassVar[bool] = False
     _terms: ClassVar[int] = 4096  # about how many forecasts of a series enter each update
 
     def __init__(
@@ -330,7 +338,7 @@ class LearnedGenerator(FittedGenerator):
         horizon = min(self.horizon, int(data.lengths.max()))
         with seeded(self.seed, self.device):
             keep = initial_keep(train[:500], scaler, horizon, self.device)
-            network = self._network(keep, self.hidden).to(self.device, torch.float32)
+            network = Forecaster(keep, self.hidden, self._coupled).to(self.device, torch.float32)
             optimizer = torch.optim.Adam(network.parameters(), self.lr)
             self.history = train_loop(
                 network,
@@ -369,7 +377,7 @@ class LearnedGenerator(FittedGenerator):
         generator = super()._restored(content)
         weights = {name: torch.tensor(weight) for name, weight in content["weights"].items()}
         with seeded(0):  # building a network draws random numbers, which must not come from the caller's stream
-            generator._net = cls._network(weights["keep"], generator.hidden).float().eval()
+            generator._net = Forecaster(weights["keep"], generator.hidden, cls._coupled).float().eval()
         generator._net.load_state_dict(weights)
         generator._scaler = Scaler(content["mean"], content["sd"])
         generator.history = content["history"]

@@ -20,25 +20,24 @@ from ..calling.outputs import Target, check_target
 from ..calling.predictor import Predictor
 from ..core.checks import Progress, one_of, progress_bar, whole_number
 from ..core.features import Groups, check_groups
-from ..core.inputs import Inputs
+from ..core.inputs import Inputs, X
 from ..core.series import Array, Series, Split, equal_lengths, series_rng, to_numpy, token_names
 from ..core.storage import FilePath
 from ..explainer.shards import Plan
 from ..games.game import Game
 from ..games.model_game import ModelGame, Rows, ask_together
-from ..games.players import NOBODY, Players, X, group_columns, letters_of
+from ..games.players import NOBODY, Players, group_columns, letters_of
 from ..games.readout import SCALES, Output, Readout, scale_name
 from ..games.references import PROBE_ROWS, GameExplainer, reference_of, takes_tokens, with_feature_axis
 from .exact import AllOrders, Estimate, exact_cases
 from .result import PLAYER_SCORES, OrderExplanation, Solved, gather
-from .solving import Price, Solver, default_budget
+from .solving import OrderSolver, Price, default_budget
 from ..results.plots import moment
 from ..results.result import ArrayPath
 from winordx.text.items import (
     MOST_REPEATS,
     Items,
     ListFunction,
-    Unprobed,
     count_lists,
     exact_if_affordable,
     explain_list,
@@ -121,7 +120,7 @@ class _IntoBlocks:
         if self.groups is not None:
             columns = group_columns(self.groups, names)
         length = inputs.data.lengths[series]
-        times = inputs.per_series["times"][series, :length] if inputs.per_series else None
+        times = None if inputs.per_series.times is None else inputs.per_series.times[series, :length]
         real = inputs.data[series].real[0, :length]
         return moving_players(np.where(real, (real.cumsum() - 1) // self.block, NOBODY), columns, times)
 
@@ -190,7 +189,7 @@ def _no_model(present: Array, place: Array) -> Array:
 class SeriesPlan:
     "The plan for one series. Making it raises if the budget cannot pay for it."
 
-    def __init__(self, solver: Solver, inputs: Inputs, series: int, players: Players, stand_ins: Array) -> None:
+    def __init__(self, solver: OrderSolver, inputs: Inputs, series: int, players: Players, stand_ins: Array) -> None:
         self.solver = solver
         self.inputs = inputs
         self.series = series
@@ -319,7 +318,7 @@ class OrdShap(GameExplainer[OrderExplanation]):
         groups: Groups | None = None,  # lists of features, or a dict of them: each group of a block is a player
         seed: int = 0,  # for the sampling
     ) -> None:
-        self._solver = Solver(method, budget, tol, permutations, seed, placement, moves, interactions)
+        self._solver = OrderSolver(method, budget, tol, interactions, seed, permutations, placement, moves)
         self._scale = one_of("scale", scale, SCALES)
         self._target = check_target(target)
         self._groups = groups
@@ -367,13 +366,13 @@ class OrdShap(GameExplainer[OrderExplanation]):
         plan = self._plan(inputs, int(data.lengths.argmax()), cutting, reference, flat)
         return self._run(inputs, plan, n_jobs, out, progress, cutting=cutting, reference=reference)
 
-    def _attribute_cut(
-        self, inputs: Inputs, cutting: Cutting, reference: Array, progress: Progress
-    ) -> OrderExplanation:
-        "`attribute` for tokens that bring their own players and reference, as texts do."
-        largest = int(np.argmax([len(cutting.labels(inputs.data, series)) for series in range(len(inputs))]))
-        plan = self._plan(inputs, largest, cutting, reference, flat=True)
-        return self._run(inputs, plan, None, None, progress, cutting=cutting, reference=reference)
+    def _attribute_texts(self, texts: Texts, solver: OrderSolver, progress: Progress) -> OrderExplanation:
+        "`attribute` for texts and items, which bring their own players and reference, and may change the solver."
+        self._solver = solver
+        cutting = _IntoWords(texts)
+        largest = int(np.argmax([len(labels) for labels in texts.labels]))
+        plan = replace(self._plan(texts.inputs, largest, cutting, texts.reference, flat=True), bound=texts.bound)
+        return self._run(texts.inputs, plan, None, None, progress, cutting=cutting, reference=texts.reference)
 
     def _plan(self, inputs: Inputs, largest: int, cutting: Cutting, reference: Array, flat: bool) -> Plan:
         "What the call needs, judged by the series with the most players. Raises if the budget is too small for it."
@@ -441,9 +440,9 @@ class _IntoWords:
         return self.texts.output_name(index)
 
     def meta(self, solved: Sequence[Solved]) -> dict[str, Any]:
-        if len({text.target for text in solved}) > 1:
-            return self.texts.meta
-        return {**self.texts.meta, "output_name": solved[0].target_name or None}
+        meta = {"by": self.texts.by, **self.texts.meta}
+        is_one_output = len({text.target for text in solved}) == 1
+        return {**meta, "output_name": solved[0].target_name or None} if is_one_output else meta
 
 
 def explain_text(
@@ -485,24 +484,18 @@ def explain_text(
         >>> order.players["label"].tolist()
         ['not', 'bad']
     """
-    options: dict[str, Any] = {"method": method, "budget": budget, "tol": tol, "permutations": permutations}
-    options |= {"placement": placement, "moves": moves, "interactions": interactions, "scale": scale, "seed": seed}
-    OrdShap(len, **options)  # a bad option is refused before the model is loaded
+    asked = OrderSolver(method, budget, tol, interactions, seed, permutations, placement, moves)
+    one_of("scale", scale, SCALES)  # a bad option is refused before the model is loaded
     prepared = prepare_texts(model, texts, tokenizer, by, baseline, pairs, extras, template, answer)
-    settings = options
+    solver = asked
     if prepared.deletes:
         most = max(map(len, prepared.labels))
         lists = count_lists(most, moved=True) * (1 if pairs is None else most + 1)  # a pair's list has a seam
-        settings = exact_if_affordable(options, lists, default_budget(most), PROBE_ROWS)
-    explainer = OrdShap(prepared.predictor, target=prepared.output_index(target), **settings)
-    order = explainer._attribute_cut(prepared.inputs, _IntoWords(prepared), prepared.reference, progress)
-    return with_prompts_counted(order, prepared, options)
+        solver = exact_if_affordable(asked, lists, default_budget(most), PROBE_ROWS)
+    explainer = OrdShap(prepared.predictor, target=prepared.output_index(target), scale=scale)
+    return with_prompts_counted(explainer._attribute_texts(prepared, solver, progress), prepared, asked)
 
 # %% ../../nbs/13_ordshap/07_explainer.ipynb #66a44eea
-class _ItemOrdShap(Unprobed, OrdShap):
-    "For a function of lists."
-
-
 def explain_items(
     function: ListFunction,  # from a list of lists of the items to one number for each list
     items: Iterable[Any],  # any objects, in their actual order
@@ -534,20 +527,18 @@ def explain_items(
         >>> order.moves[0, 0]
         array([0., 0., 1.])
     """
-    options: dict[str, Any] = {"method": method, "budget": budget, "tol": tol, "permutations": permutations}
-    options |= {"placement": placement, "moves": moves, "interactions": interactions, "scale": scale, "seed": seed}
-    OrdShap(len, **options)  # refuses a bad option
+    asked = OrderSolver(method, budget, tol, interactions, seed, permutations, placement, moves)
+    one_of("scale", scale, SCALES)
     listed = Items(items, labels)
     lists = count_lists(len(listed), moved=True)
-    settings = exact_if_affordable(options, lists, default_budget(len(listed)))
+    solver = exact_if_affordable(asked, lists, default_budget(len(listed)))
     repeats = MOST_REPEATS  # when sampling, they take the rows that are set aside for probing
-    if budget is not None and settings["method"] == "exact":
+    if budget is not None and solver.method == "exact":
         repeats = int(min(repeats, budget - lists))
 
     def explain(texts: Texts) -> OrderExplanation:
-        explainer = _ItemOrdShap(texts.predictor, **settings)
-        return explainer._attribute_cut(texts.inputs, _IntoWords(texts), texts.reference, progress=False)
+        return OrdShap(texts.predictor, scale=scale)._attribute_texts(texts, solver, progress=False)
 
     errors: dict[ArrayPath, ArrayPath] = {("_pairs", "errors"): ("_pairs", "effects")}
     errors |= {(f"{name}_se",): (name,) for name in ("value", "position", "placement", "order_effect")}
-    return explain_list(explain, errors, function, listed, repeats, options, batch_size, out, progress)
+    return explain_list(explain, errors, function, listed, repeats, asked, batch_size, out, progress)

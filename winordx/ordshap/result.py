@@ -19,8 +19,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..core.checks import one_of, position, whole_number
+from ..core.inputs import X
 from ..core.series import NO_MATH, Array, Split, rounded
-from ..games.players import Players, X, group_columns
+from ..games.players import Players, group_columns
 from .exact import Estimate, line_sizes
 from ..results.plots import BLUE, DIVERGING, GREEN, GREY, ORANGE, PINK, RED, SKY, canvas, heat_map, plain, when
 from ..results.result import Result, by_series

@@ -26,6 +26,7 @@ from ..core.series import as_split
 from ..engines.sweep import replacements, step_noise
 from ..models.classifiers import ConvClassifier, GRUClassifier, LSTMClassifier, seeded
 from ..models.generators import GRUGenerator
+from .experiments import on_threads
 from ..results.explanation import Explanation
 from ..winit.explainer import WinIT
 from ..winit.scoring import literal_winit
@@ -240,15 +241,6 @@ def _described(name: str, x: Tensor, compile: bool | str, exp: Explanation) -> d
     return {"model": name, "shape": shape, "threads": threads, "compile": str(compile), "route": exp.meta["route"]}
 
 # %% ../../nbs/18_paper/01_bench.ipynb #c51bcb3e
-def _on_threads(threads: int, job: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        return job()
-    finally:
-        torch.set_num_threads(before)
-
-
 def _cohort(series: int, steps: int, device: str) -> list[dict[str, Any]]:
     x, model, fitted = setting(series, steps, 44, device)
     rows = []
@@ -278,7 +270,7 @@ def winit_speed(
     for case in cases:
         counts = {1, every_thread} if case.is_large and device == "cpu" else {every_thread}
         race = partial(_race, case, series, repeats, quick, progress, device)
-        jobs += [partial(_on_threads, threads, race) for threads in sorted(counts)]
+        jobs += [on_threads(threads)(race) for threads in sorted(counts)]
     jobs.append(partial(_cohort, cohort, min(48, most_steps), device))
     numbers = np.array_split(np.arange(len(jobs)), parts)[part]
     return pd.DataFrame([row for number in numbers for row in jobs[number]()])

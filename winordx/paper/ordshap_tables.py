@@ -36,7 +36,7 @@ from ..games.game import Game, shuffled
 from ..models.classifiers import GRUClassifier, TransformerClassifier, fit, seeded
 from ..ordshap.exact import Estimate, summary_weights
 from ..ordshap.explainer import OrdShap, SeriesPlan, moving_players
-from ..ordshap.solving import Solver, solve
+from ..ordshap.solving import OrderSolver, solve
 from ..text.texts import BEFORE, Framed, load_text_model, tokenize
 
 # %% ../../nbs/18_paper/02_ordshap_tables.ipynb #a178c26b
@@ -295,8 +295,8 @@ class Case:
     def game(self) -> Iterator[Game]:
         "The game that OrdShap plays on this case, for the positive class."
         inputs = as_inputs(self.tokens[None, :, None])
-        solver = Solver("auto", budget=None, tol=None, permutations=None, seed=0)
-        plan = SeriesPlan(solver, inputs, 0, moving_players(self.owners), np.full_like(inputs.data.x, self.reference))
+        stand_ins = np.full_like(inputs.data.x, self.reference)
+        plan = SeriesPlan(OrderSolver(), inputs, 0, moving_players(self.owners), stand_ins)
         with bind(Predictor(self.model, output="logits"), inputs, tokens=True, flat=True) as model:
             yield plan.on(model, target=1)
 

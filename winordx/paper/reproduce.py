@@ -32,6 +32,7 @@ from winordx.paper.experiments import (
     Sized,
     TablePiece,
     hardware,
+    on_threads,
     read_table,
     with_costs,
     write_table,
@@ -129,15 +130,13 @@ def _attempt(piece: TablePiece) -> CostedRows | Exception:
         torch.cuda.empty_cache()  # other processes share the GPU, if there is one
 
 
+@on_threads(1)
 def _attempt_on_one_thread(piece: TablePiece) -> CostedRows | Exception:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     try:
         return _attempt(piece)
     finally:
         torch.set_flush_denormal(False)
-        torch.set_num_threads(threads)
 
 
 def _raise_failures(failures: dict[str, Exception]) -> None:

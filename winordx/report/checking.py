@@ -59,7 +59,7 @@ def fidelity(predictor: Predictor, exp: Explanation, inputs: Inputs, categories:
 
     rows = []
     with bind(predictor, inputs) as model:
-        question = Question(target=model.target_index(Facts.of(exp).target), every_step=exp.at is None)
+        question = Question(target=model.target_index(Facts.of(exp.meta).target), every_step=exp.at is None)
         judge = Judge(model, inputs, question)
         for share in (0.02, 0.1):
             quota = max(1, round(share * lengths.mean() * data.x.shape[2]))
@@ -112,7 +112,7 @@ def instability(why: ContributionExplanation, other: ContributionExplanation, se
     changed = _most_changed(list(_leading_features(*accounts))) or _most_changed(list(_leading_runs(*accounts)))
     if changed is None:
         return None
-    cause = "seed" if Facts.of(why).seed != Facts.of(other).seed else "reference"
+    cause = "seed" if Facts.of(why.meta).seed != Facts.of(other.meta).seed else "reference"
     first, second = number(changed.first, "+"), number(changed.second, "+")
     return f"With another {cause}, {changed.name} contributes {second} instead of {first}."
 

@@ -72,7 +72,7 @@ def _value_in_words(exp: Explanation, cell: dict[Any, Any]) -> str:
     text = cell_text(cell.get("value"))
     if not text:
         return ""
-    names = Facts.of(exp).code_names(cell["feature"]) or ()
+    names = Facts.of(exp.meta).code_names(cell["feature"]) or ()
     if cell["value"] in range(len(names)):
         text = names[int(cell["value"])]
     elif cell.get("unit"):
@@ -110,7 +110,7 @@ def _order_effect(order: OrderExplanation, place: int) -> str | None:
 
 def _forecast(why: ContributionExplanation, place: int) -> dict[str, str] | None:
     "The picture of the forecast, if the model is a regression with one prediction of several steps."
-    facts = Facts.of(why)
+    facts = Facts.of(why.meta)
     shape = facts.output_shape
     if facts.output != "values" or facts.per_step or len(shape) not in (1, 2) or shape[0] == 1:
         return None
@@ -143,7 +143,7 @@ def _section(findings: Findings, place: int) -> dict[str, Any]:
         "waterfall": _embedded(why.waterfall(place)),
         "reference": account_of(why, place).reference_name,
         "at_the_mean": why.reference[place] == "mean",
-        "baseline_given": Facts.of(why).asked_baseline != "fair",
+        "baseline_given": Facts.of(why.meta).asked_baseline != "fair",
         "forecast": _forecast(why, place),
         "doubts": findings.doubts[place],
         "reads_ahead": bool(why.signed[place, step + 1 :].any()),
@@ -168,7 +168,7 @@ def _settings_row(result: Result) -> list[str]:
     left_out = ("method", "skipped")
     settings = {name: value for name, value in result.meta.items() if name not in left_out}
     listed = [f"{name}={value}" for name, value in settings.items() if value not in (None, {}, [])]
-    return [Facts.of(result).method, ", ".join(listed)]
+    return [Facts.of(result.meta).method, ", ".join(listed)]
 
 
 def render(
@@ -190,13 +190,13 @@ def render(
         document=document,
         no_math=NO_MATH,
         notes=[str(note) for note in notes],
-        is_regression=Facts.of(exp).output == "values",
-        window=Facts.of(exp).window if exp.at is None else None,
+        is_regression=Facts.of(exp.meta).output == "values",
+        window=Facts.of(exp.meta).window if exp.at is None else None,
         fixed_extras=findings.fixed_extras,
         events=fidelity is None,
-        moved="events" if fidelity is None and Facts.of(order).block == 1 else "blocks",
-        commonest_stands_in=fidelity is None and Facts.of(order).baseline == "mean",
-        stayed=Facts.of(order).stayed,
+        moved="events" if fidelity is None and Facts.of(order.meta).block == 1 else "blocks",
+        commonest_stands_in=fidelity is None and Facts.of(order.meta).baseline == "mean",
+        stayed=Facts.of(order.meta).stayed,
         sections=[_section(findings, place) for place in range(len(findings.shown))],
         series=len(exp),
         summary=_embedded(exp.plot_summary()) if len(exp) > len(findings.shown) else None,
@@ -392,7 +392,7 @@ def _with_choices_of(winit: WinIT, request: _Request) -> _Request:
         categorical = _declared(winit.categories_, background.data.feature_names, background.extras)
     elif winit.is_fitted and learn_categories(background, categorical).codes.keys() != winit.categories_.codes.keys():
         raise ValueError("The WinIT that you pass was fitted with other categorical features. Give its fit the same.")
-    return replace(request, target=winit.settings["target"], categorical=categorical)
+    return replace(request, target=winit.target, categorical=categorical)
 
 
 def _fitted_winit(given: WinIT | None, request: _Request) -> WinIT:
@@ -441,7 +441,7 @@ def _gather(request: _Request, given: WinIT | None) -> Findings:
         why: ContributionExplanation = request.attribute(explainer, series, at=-1 if request.at is None else request.at)
         return why
 
-    groups = None if given is None else given.settings["groups"]
+    groups = None if given is None else given.groups
     contributions = Contributions(
         request.predictor, baseline=request.baseline, target=request.target, groups=groups, seed=request.seed
     )

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
@@ -130,6 +131,9 @@ class Facts:
     method: str = ""
     estimator: str = ""
     seed: int = 0
+    revision: int | None = None  # of the method
+    engine: str | None = None
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the faster ways that did not run, and why
 
     # The model
     output: str | None = None  # how its outputs were read, as in `Predictor`
@@ -161,8 +165,8 @@ class Facts:
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the codes' names, where they are known
 
     @classmethod
-    def of(cls, result: "Result") -> Self:
-        return cls(**{fact.name: result.meta[fact.name] for fact in fields(cls) if fact.name in result.meta})
+    def of(cls, meta: Mapping[str, Any]) -> Self:
+        return cls(**{fact.name: meta[fact.name] for fact in fields(cls) if fact.name in meta})
 
     def code_names(self, name: str) -> tuple[str, ...] | None:
         "The names of a feature's or an extra's codes; empty if they are not known, and None if it holds none."
@@ -195,9 +199,9 @@ class Result(Saveable):
     def _content(self) -> dict[str, Any]:
         return {declared.name: getattr(self, declared.name) for declared in fields(self)}
 
-    @property
+    @cached_property
     def _facts(self) -> Facts:
-        return Facts.of(self)
+        return Facts.of(self.meta)
 
     def _index(self, series: int) -> int:
         return position("series", series, len(self), "series")
@@ -306,7 +310,8 @@ class Result(Saveable):
 def with_meta(result: R, entries: Mapping[str, Any]) -> R:
     "`result` with further entries in `meta`. No array is copied."
     twin = copy(result)
-    object.__setattr__(twin, "meta", FrozenDict({**result.meta, **entries}))
+    meta = FrozenDict({**result.meta, **entries})
+    vars(twin).update(meta=meta, _facts=Facts.of(meta))
     return twin
 
 
@@ -315,12 +320,12 @@ def listed_meta(result: Result) -> tuple[str, ...]:
     return result._listed_meta
 
 # %% ../../nbs/03_results/02_result.ipynb #006e31f2
-_ENGINES = ("resume", "causal", "prefix")  # fastest first
+_ENGINES = (None, "resume", "causal", "prefix")  # fastest first
 
 
 def _slowness(meta: Mapping[str, Any]) -> tuple[int, int]:
-    engine = _ENGINES.index(meta["engine"]) if meta.get("engine") in _ENGINES else -1
-    return engine, len(meta.get("skipped", ()))
+    facts = Facts.of(meta)
+    return _ENGINES.index(facts.engine), len(facts.skipped)
 
 
 def _joined_meta(so_far: Mapping[str, Any], part: Result) -> dict[str, Any]:

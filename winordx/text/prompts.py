@@ -21,6 +21,7 @@ from ..calling.predictor import first_weight, selected
 from ..core.checks import one_of
 from ..core.inputs import Inputs, PerStep, as_inputs
 from ..core.series import Array, numeric, pad_series
+from ..games.game import Solver
 from ..results.result import R, series_arrays, with_arrays, with_meta
 from .items import Answers, Numbers, as_asked, closed_up, deletable
 from winordx.text.texts import (
@@ -235,13 +236,13 @@ class Rewritten(nn.Module):
         return torch.stack(self.answers.to(lists, ask))
 
 
-def with_prompts_counted(result: R, texts: Texts, options: Mapping[str, Any]) -> R:
+def with_prompts_counted(result: R, texts: Texts, asked: Solver) -> R:
     "`result`, whose `calls` are the prompts that the model read if players were deleted, probing included."
     if not texts.deletes:
         return result
     calls = np.array([texts.predictor.model.answers.asked[number] for number in range(len(result))])
     result = with_arrays(result, series_arrays(result) | {("calls",): calls})
-    return with_meta(result, as_asked(options) | {"probe_calls": 0})
+    return with_meta(result, as_asked(asked) | {"probe_calls": 0})
 
 # %% ../../nbs/11_text/02_prompts.ipynb #675ba5b8
 def _classes(model: TextModel) -> tuple[str, ...] | None:
@@ -315,7 +316,7 @@ def prepare_texts(
             tokenized, frames[0], extras, paired=pairs is not None, side=loaded.tokenizer.padding_side
         )
         owners, labels = [text.owners for text in tokenized], [text.labels for text in tokenized]
-        prepared = Texts(predictor, inputs, owners, labels, np.full((1, *inputs.data.x.shape[1:]), reference), {})
+        prepared = Texts(predictor, inputs, owners, labels, np.full((1, *inputs.data.x.shape[1:]), reference), by, {})
     else:
         if predictor.context or predictor.batch_size:
             raise ValueError("baseline='' gives prompts of many lengths, so the model cannot have a fixed shape.")
@@ -329,6 +330,6 @@ def prepare_texts(
         prepared = deletable(predictor, [text.numbers for text in pieces], [text.labels for text in pieces], by, extras)
 
     classes = _classes(loaded)
-    meta = {"by": by, "baseline": stand_in, "task": loaded.task, "classes": classes}
+    meta = {"baseline": stand_in, "task": loaded.task, "classes": classes}
     meta |= {name: text for name, text in [("template", template), ("answer", answer)] if text is not None}
     return replace(prepared, meta=meta, tokenizer=loaded.tokenizer, task=loaded.task, classes=classes, answer=answer)

@@ -23,6 +23,7 @@ import torch
 from scipy.special import expit
 from torch import Tensor, nn
 
+from ..calling.binding import BoundModel
 from ..calling.predictor import Predictor
 from ..core.checks import one_of, position, whole_number
 from ..core.inputs import Inputs
@@ -430,12 +431,14 @@ class Texts:
     owners: list[Array]  # for each text, the player of each token
     labels: list[list[str]]  # for each text, the names of its players
     reference: Array  # (1, time, 1): the token that stands in for removed ones
-    meta: dict[str, Any]  # for the result: by, baseline, task and classes
+    by: str  # what a player is called, such as "word"
+    meta: dict[str, Any]  # for the result: baseline, task and classes
     tokenizer: Any = None
     task: str | None = None  # as in the table of models
     classes: tuple[str, ...] | None = None  # the labels of the outputs, if the model has them
     answer: str | None = None
     deletes: bool = False  # whether absent players are left out; `inputs` then has a step for each player
+    bound: BoundModel | None = None  # as in `Plan`
 
     def output_index(self, target: int | str | None, argument: str = "target") -> int | None:
         "The index of a class, a label or a next token."

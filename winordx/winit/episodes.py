@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['MARGIN', 'Episode', 'Episodes', 'Span', 'first_largest', 'ranked', 'spans_at', 'run_at', 'leading_member',
            'ScoredStretch', 'candidates', 'EpisodeRequest', 'Effect', 'strongest', 'distinct_numbers', 'Measurements',
-           'measurements', 'Event', 'describe', 'sentence', 'find_episodes']
+           'measured_in', 'Event', 'describe', 'sentence', 'find_episodes']
 
 # %% ../../nbs/09_winit/02_episodes.ipynb #3f101d68
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from typing import NamedTuple
@@ -235,7 +235,7 @@ class EpisodeRequest:
     exp: Explanation
     inputs: Inputs  # its series, with their extras
     settings: Settings  # that it was made with
-    code_names: Mapping[str, Sequence[str]]  # for each categorical feature, the names of its codes, if any are known
+    code_names: Callable[[str], Sequence[str] | None]  # as `Facts.code_names`
     count: int  # of episodes in each series, at most
 
 
@@ -259,7 +259,7 @@ def _stretches(request: EpisodeRequest, series: int, x: Tensor, outputs: OutputK
 
     first_known = np.isfinite(recorded(exp.data, series)).argmax(0)
     columns = [tuple(np.flatnonzero(members).tolist()) for members in membership(exp.groups, features)]
-    categorical = {index for index, name in enumerate(exp.feature_names) if name in request.code_names}
+    categorical = {index for index, name in enumerate(exp.feature_names) if request.code_names(name) is not None}
     scores = _seed_scores(exp, series, outputs)[:length]
     return candidates(scores, lines, columns, first_known, categorical, seeds=3 * request.count)
 
@@ -399,7 +399,7 @@ class Measurements(NamedTuple):
     after: float | None
 
 
-def measurements(data: Split, series: int, stretch: ScoredStretch) -> Measurements:
+def measured_in(data: Split, series: int, stretch: ScoredStretch) -> Measurements:
     cells = np.s_[series, : data.lengths[series], stretch.feature]
     line = recorded(data, series)[cells[1:]].astype(float)
     known = np.isfinite(line)
@@ -510,7 +510,7 @@ def describe(
     "What the feature of `stretch` did, in words."
     name = data.feature_names[stretch.feature]
     unit = f" {data.units[stretch.feature]}" if data.units and data.units[stretch.feature] else ""
-    seen = measurements(data, series, stretch)
+    seen = measured_in(data, series, stretch)
     if not len(seen.values):
         return Event(f"{name} was not measured {_period(data, series, stretch)}", has_onset=False)
     if code_names is None:
@@ -545,7 +545,7 @@ def _episode(request: EpisodeRequest, series: int, stretch: ScoredStretch, effec
     exp = request.exp
     column = exp.names[stretch.column]
     has_partners = exp.groups is not None and len(exp.groups[column]) > 1
-    event = describe(exp.data, series, stretch, request.code_names.get(exp.feature_names[stretch.feature]))
+    event = describe(exp.data, series, stretch, request.code_names(exp.feature_names[stretch.feature]))
     if stretch.start < first_step:  # the delay would only be the wait for the model's first prediction
         event = event._replace(has_onset=False)
     return Episode(

@@ -31,7 +31,7 @@ from winordx.calling.predictor import (
 from ..core.checks import Progress, one_of, position, whole_number
 from ..core.features import Categories, Groups, check_groups
 from ..core.inputs import Inputs
-from ..core.series import Array, Series, Split, check_values, padded_at_the_end
+from ..core.series import Array, Series, Split, check_values, padded_at_the_end, steps_named
 from ..core.storage import FilePath
 from ..engines.routes import ENGINES
 from ..engines.sweep import DISTANCES
@@ -108,13 +108,7 @@ def _window_in_fit(predictor: Predictor, inputs: Inputs, settings: Settings) -> 
 # %% ../../nbs/09_winit/04_explainer.ipynb #78f739a1
 def _explained_steps(at: int, data: Split, first: int) -> Array:
     "The explained step of each series."
-    steps = data.lengths + at if at < 0 else np.full(len(data), at)
-    outside = np.flatnonzero((steps < 0) | (steps >= data.lengths))
-    if len(outside):
-        series = outside[0]
-        raise ValueError(
-            f"at={at} is outside series {series}, which has {data.lengths[series]} steps. at=-1 is each one's last."
-        )
+    steps = steps_named("at", at, data)
     if steps.min() < first:
         raise ValueError(
             f"at={at} has no prediction: with context={first + 1} the first is at step {first}. If the model was "
@@ -149,7 +143,7 @@ def _warn_of_unreached_steps(first: int, window: int) -> None:
 
 def _why_all_zero(exp: Explanation, generator: Generator, window: int) -> str:
     predictions = exp.predictions[~np.isnan(exp.predictions)]
-    if Facts.of(exp).output != "values" and np.isin(predictions, [0, 1]).all():
+    if Facts.of(exp.meta).output != "values" and np.isin(predictions, [0, 1]).all():
         return "every predicted probability is exactly 0 or 1, and no replacement moved one"
     if isinstance(generator, CarryGenerator) and not (np.abs(np.diff(exp.x, axis=1)) > 0)[exp.data.real[:, 1:]].any():
         return "no feature changes within a series, so carrying a value forward replaces it by itself"
@@ -196,18 +190,23 @@ class WinIT(Explainer[Explanation]):
     ) -> None:
         if not isinstance(compile, bool) and compile != "auto":
             raise TypeError(f"compile must be 'auto', True or False, got {compile!r}.")
+        self.window = one_of("window", window, ["auto"]) if isinstance(window, str) else whole_number("window", window)
+        self.samples = None if samples is None else whole_number("samples", samples)
+        self.groups = deepcopy(groups)
+        self.target = check_target(target)
+        self.seed = whole_number("seed", seed, 0)
         super().__init__(
             model,
             generator=_generator_name(generator),
-            window=one_of("window", window, ["auto"]) if isinstance(window, str) else whole_number("window", window),
-            samples=None if samples is None else whole_number("samples", samples),
+            window=self.window,
+            samples=self.samples,
             distance=one_of("distance", distance, DISTANCES),
             aggregate=one_of("aggregate", aggregate, AGGREGATES),
-            groups=deepcopy(groups),
-            target=check_target(target),
+            groups=self.groups,
+            target=self.target,
             engine=one_of("engine", engine, ("auto", *ENGINES)),
             compile=compile,
-            seed=whole_number("seed", seed, 0),
+            seed=self.seed,
         )
         self.categories_ = categories_of(generator)
         self._requested = generator
@@ -279,15 +278,14 @@ class WinIT(Explainer[Explanation]):
         progress: Progress = "auto",  # whether to show a bar; "auto" shows one for slow work
     ) -> Episodes:
         "The few stretches that most changed the prediction. Print them, or pass them to `exp.plot`."
-        if not isinstance(exp, Explanation) or Facts.of(exp).method != "WinIT":
+        if not isinstance(exp, Explanation) or Facts.of(exp.meta).method != "WinIT":
             raise TypeError("exp must be an explanation from WinIT.attribute.")
         inputs = self._inputs(exp.data, extras=extras)
         settings = self._resolved(exp.feature_names)
-        facts = Facts.of(exp)
+        facts = Facts.of(exp.meta)
         settings = replace(settings, window=facts.window, target=facts.target, groups=exp.groups)
         rows = list(range(len(exp))) if series is None else [position("series", series, len(exp), "series")]
-        code_names = {name: facts.categories.get(name, ()) for name in facts.categorical}
-        request = EpisodeRequest(exp, inputs, settings, code_names, whole_number("k", k))
+        request = EpisodeRequest(exp, inputs, settings, facts.code_names, whole_number("k", k))
         return find_episodes(self.predictor, request, rows, progress)
 
     def monitor(
@@ -298,9 +296,9 @@ class WinIT(Explainer[Explanation]):
         "A `Monitor`, whose `update(x_t)` explains one series as its observations arrive."
         if self._window is None:
             raise ValueError("A monitor with window='auto' needs .fit(train_x) first, with the model's extras= if any.")
-        if self.settings["groups"] is not None and self.feature_names_ is None:
+        if self.groups is not None and self.feature_names_ is None:
             raise ValueError("A monitor with groups= needs .fit(train_x) first.")
-        if self.settings["samples"] is not None:
+        if self.samples is not None:
             raise ValueError(
                 "A monitor uses the generator's mean, since samples= are seeded by the whole series. Leave it out."
             )
@@ -311,24 +309,23 @@ class WinIT(Explainer[Explanation]):
         generator = self.generator
         if self.categories_ and not is_builtin(generator):
             generator = KeptToCodes(generator, self.categories_)
-        groups = None if self.settings["groups"] is None else check_groups(self.settings["groups"], names)
+        groups = None if self.groups is None else check_groups(self.groups, names)
         return replace(Settings(**self.settings), generator=generator, groups=groups, window=self._window or LARGEST)
 
     def _never_invented(self, data: Split) -> Collection[int]:
         return range(data.x.shape[2]) if not self.is_fitted and lacks_a_past(self.generator) else ()
 
     def _learn(self, inputs: Inputs) -> None:
-        window = self.settings["window"]
-        self._generator = _new_generator(self._requested, self.predictor, window, self.settings["seed"])
+        self._generator = _new_generator(self._requested, self.predictor, self.window, self.seed)
         _fit_generator(self._generator, inputs.data, self.categories_)
         settings = self._resolved(inputs.data.feature_names)
-        if window == "auto":
+        if self.window == "auto":
             self._window = _window_in_fit(self.predictor, inputs, settings)
 
     def _explain(
         self, model: BoundModel, inputs: Inputs, progress: Progress, settings: Settings, at: int | None
     ) -> Explanation:
-        explained = inputs.per_series.get("explained")
+        explained = inputs.per_series.explained
         scores = score(model, inputs, settings, explained, progress)
         if explained is not None and scores.family == "prefix":  # the other engines prove it causal
             _warn_of_cut(model, inputs, explained, scores.predictions)

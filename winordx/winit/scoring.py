@@ -215,8 +215,9 @@ def with_compile_chosen(predictor: Predictor, inputs: Inputs, settings: Settings
     ]
     weights = sum(weight.numel() for layer in layers for weight in layer.parameters())
 
-    stops = inputs.per_series["explained"] + 1 if "explained" in inputs.per_series else inputs.data.lengths
-    lags = stops / 2 if "explained" in inputs.per_series else np.minimum(stops, settings.window)
+    explained = inputs.per_series.explained
+    stops = inputs.data.lengths if explained is None else explained + 1
+    lags = np.minimum(stops, settings.window) if explained is None else stops / 2
     variants = len(settings.groups or inputs.data.feature_names) * (settings.samples or 1)
     repays = float((stops * lags).sum()) * variants * weights >= _REPAYS_COMPILING
 
