@@ -402,8 +402,9 @@ def test_deeplift_leaves_another_threads_calls_alone():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_score_does_not_depend_on_neighbours_or_padding(method):
-    explainer = quick(method, MODELS["lstm, 4 classes"][1]()).fit(series(8, seed=1))
+@pytest.mark.parametrize("name", ["lstm, 4 classes", "attention pooling"])  # the second would read any padding
+def test_a_score_does_not_depend_on_neighbours_or_padding(method, name):
+    explainer = quick(method, logits(MODELS[name][1]())).fit(series(8, seed=1))
     x = series(4, 9)
     lengths = [9, 4, 9, 1]
     together = explainer.attribute(x, lengths=lengths)

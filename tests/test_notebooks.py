@@ -11,6 +11,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import winordx as wx
+
 NBS = Path(__file__).parents[1] / "nbs"
 NOTEBOOKS = [path for path in sorted(NBS.rglob("*.ipynb")) if ".ipynb_checkpoints" not in path.parts]
 EXPORTING = [path for path in NOTEBOOKS if "#| default_exp" in path.read_text(encoding="utf-8")]
@@ -96,6 +98,23 @@ def test_a_figure_notebook_has_figures_and_hides_no_part_of_a_table(path):
     cells = code_cells(nbformat.read(path, as_version=4))
     assert any(shown(cell, "image/png") for cell in cells)
     assert not [cell.source for cell in cells if any(">...</t" in page for page in shown(cell, "text/html"))]
+
+
+def test_every_cell_that_draws_has_its_figure_stored():
+    """The site is built from the stored outputs."""
+    draws = re.compile(r"\A(?!#\| ?export).*^\S.* = canvas\(", re.MULTILINE | re.DOTALL)
+    cells = [(path, cell) for path in NOTEBOOKS for cell in code_cells(nbformat.read(path, as_version=4))]
+    drawing = [(path, cell) for path, cell in cells if draws.match(cell.source) and "def " not in cell.source]
+    assert drawing
+    assert not [short(path) for path, cell in drawing if not shown(cell, "image/png")]
+
+
+def test_the_stored_reference_has_every_public_name():
+    cells = code_cells(nbformat.read(NBS / "api.ipynb", as_version=4))
+    page = "".join(text for cell in cells for text in shown(cell, "text/markdown"))
+    modules = [wx, wx.baselines, wx.datasets, wx.evaluation, wx.models, wx.ordshap, wx.players]
+    names = [name for module in modules for name in module.__all__ if callable(getattr(module, name))]
+    assert names and not [name for name in names if not re.search(rf"^#+ .*\b{name}\b", page, re.MULTILINE)]
 
 
 def test_no_stored_output_holds_a_warning_or_an_error():

@@ -226,7 +226,7 @@ def differentiating(model: BoundModel, inputs: Inputs, method: str) -> Iterator[
 
 # %% ../../nbs/15_baselines/00_base.ipynb #7fb148fc
 def explained_outputs(model: BoundModel, inputs: Inputs, predictions: Array, target: Target | None) -> Array:
-    "(series,): the index of the output to explain."
+    "(series,): the class or output to explain, for `logit` or `probability`. A single logit counts as two classes."
     index = model.outputs.fixed_target(model.target_index(target))
     if index is not None:
         return np.full(len(inputs), index)
