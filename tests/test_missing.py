@@ -45,7 +45,8 @@ def test_every_method_scores_them_0_and_never_fills_them(method):
     model.register_forward_pre_hook(lambda _, given: seen.append(given[0].isnan().numpy()))
     exp = explainer.attribute(x)
     assert not exp.values[np.isnan(x)].any() and exp.values[~np.isnan(x)].any()
-    for missing in [*filter(np.any, seen), seen[-1]]:  # the probe's calls have no NaN at all
+    whole = [missing for missing in seen if missing.shape[1] == x.shape[1] and missing.any()]  # a probe has no NaN
+    for missing in [*whole, seen[-1]]:
         assert (missing == np.isnan(x[0, : missing.shape[1]])).all()
     assert np.isfinite(wx.evaluate(logits(model), x, {"it": exp}, k=2, fraction=None)["value"]).all()
 

@@ -111,7 +111,7 @@ def test_every_cell_that_draws_has_its_figure_stored():
 
 def test_the_stored_reference_has_every_public_name():
     cells = code_cells(nbformat.read(NBS / "api.ipynb", as_version=4))
-    page = "".join(text for cell in cells for text in shown(cell, "text/markdown"))
+    page = "\n".join(text for cell in cells for text in shown(cell, "text/markdown"))
     modules = [wx, wx.baselines, wx.datasets, wx.evaluation, wx.models, wx.ordshap, wx.players]
     names = [name for module in modules for name in module.__all__ if callable(getattr(module, name))]
     assert names and not [name for name in names if not re.search(rf"^#+ .*\b{name}\b", page, re.MULTILINE)]

@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +81,10 @@ def behaviour(thing):
     return thing.to_frame().select_dtypes("number").to_numpy(float)
 
 
+def fields_of(result):
+    return {field.name: getattr(result, field.name) for field in fields(result)} | {"data": vars(result.data)}
+
+
 def test_round_trips(tmp_path):
     for name, thing in things().items():
         thing.save(tmp_path / name)
@@ -88,7 +92,7 @@ def test_round_trips(tmp_path):
         assert type(loaded) is type(thing)
         assert_equal(behaviour(loaded), behaviour(thing))
         if hasattr(thing, "data"):
-            assert_equal(vars(loaded) | {"data": vars(loaded.data)}, vars(thing) | {"data": vars(thing.data)})
+            assert_equal(fields_of(loaded), fields_of(thing))
             pd.testing.assert_frame_equal(loaded.to_frame(), thing.to_frame())
 
 
@@ -100,6 +104,26 @@ def test_every_released_format_opens(version):
             assert_allclose(behaviour(wx.load(FORMATS / str(version) / name)), expected[name], atol=1e-5)
     table = wx.load(FORMATS / str(version) / "winit.wx").to_frame()
     assert (table["id"][0], str(table["when"][4]), table["feature"][0]) == ("=cmd()", "2024-03-31 03:00:00+02:00", "g")
+
+
+def test_words_and_extras_of_format_2_open_whole():
+    """The model of the words gave "un", "##kind", "words" and "hurt" 1, 2, 4 and 8, and added them up."""
+    why, order = (wx.load(FORMATS / "2-more" / name) for name in ("words.wx", "word-order.wx"))
+    words, worth = ["unkind", "words", "hurt", "hurt", "words"], [3, 4, 8, 8, 4]
+    assert why.by_player()["player"].tolist() == order.players["label"].tolist() == words
+    assert_allclose(why.by_player()["contribution"], worth)
+    assert_allclose(order.to_frame()["value"], worth, atol=1e-6)
+    assert why.by_player()["se"].isna().all() and "“hurt”" in why.sentence(0) and "unkind" in str(order.highlight(0))
+
+    table = wx.load(FORMATS / "2-more/extras.wx").by_player()
+    assert table["player"].tolist()[2:] == ["age", "dose, step 0", "dose, step 1"]
+    assert_allclose(table["contribution"], [1, 2, 1, 3, 5], atol=1e-5)
+
+
+def test_a_joint_generator_of_format_2_draws_what_it_drew():
+    draw = wx.load(FORMATS / "2-more/JointGenerator.wx").conditional(torch.ones(1, 3, 2), torch.ones(1, 3, 1, 2))
+    drawn = draw(torch.tensor([0]), torch.tensor([2]), torch.arange(2))
+    assert_allclose(drawn.ravel(), [1, 0.97954029, 0.83851463, 1], atol=1e-6)
 
 
 def test_a_folder_of_format_2_is_finished(tmp_path):

@@ -147,7 +147,8 @@ def _as_cells(labels: Any, data: Split, flat: bool) -> Array:
     if isinstance(labels, list | tuple) and len({np.shape(row) for row in labels}) > 1:
         if [np.shape(row)[:1] for row in labels] != [(length,) for length in data.lengths]:
             raise ValueError("players holds labels for each series, but not one for each of its steps.")
-        labels = [np.asarray(row, object)[np.arange(steps).clip(max=len(row) - 1)] for row in labels]
+        rows = [np.asarray(row, object).reshape(len(row), -1) for row in labels]
+        labels = [row[np.arange(steps).clip(max=len(row) - 1)] for row in rows]
     array = np.asarray(labels, object) if isinstance(labels, list | tuple | pd.Index | pd.Series) else to_numpy(labels)
     if array.shape == (steps,):
         return array[None, :, None]
