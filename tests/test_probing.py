@@ -64,6 +64,11 @@ def test_a_model_that_only_wants_more_steps_is_not_told_to_transpose(alarm, step
     assert exp.predictions[0, -1, 0] == alarm(torch.tensor(x)).item()
 
 
+def test_a_model_that_two_cures_make_run_is_told_both():
+    message = message_of(Predictor(lambda x: (x[:, 0] * x[:, 1]).sum(1), output="values"), series(2, 20, 2))
+    assert "context=20" in message and "pass layout='bft' instead" in message
+
+
 def test_an_unmarked_mask_is_named_as_the_cause():
     model = logits(lambda x, mask: (x * mask).sum((1, 2)))
     assert "PerStep" in message_of(model, series(3, 12), extras={"mask": series(3, 12)})

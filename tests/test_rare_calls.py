@@ -165,7 +165,7 @@ def test_a_group_of_one_hot_features_is_told_by_its_letter():
     x[0, range(3), [2, 0, 0]] = 1
     model = values(lambda x: x @ torch.tensor([0.0, 0, 5, 0], dtype=x.dtype) @ torch.ones(3, dtype=x.dtype), context=3)
     explainer = Contributions(model, baseline=0.0, groups={"ward": [0, 1, 2]})
-    why = explainer.attribute(x + [0, 0, 0, 0.5], feature_names=["home", "medical", "surgical", "dose"])
+    why = explainer.attribute(x + np.array([0, 0, 0, 0.5]), feature_names=["home", "medical", "surgical", "dose"])
     assert "ward = surgical (step 0)" in why.sentence(0)
 
 
@@ -175,3 +175,25 @@ def test_a_forecast_in_other_units_than_its_history_gets_an_axis_of_its_own():
     why = Contributions(values(lambda x: x[:, -3:, 0]), baseline=0.0, target=1).attribute(data)
     (twin,) = [ax for ax in why.plot_forecast(0).axes if ax.get_ylabel() == "forecast"]
     assert_allclose(twin.lines[0].get_ydata(), data.x[0, -3:, 0])
+
+
+def test_a_function_of_items_that_runs_out_of_memory_is_not_asked_all_over_again():
+    asked = []
+
+    def judge(lists):
+        asked.append(lists)
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        wx.ordshap.explain_items(judge, [1, 2, 3])
+    assert len(asked) == 1
+
+
+def test_a_users_baseline_may_have_a_setting_called_engine(tmp_path):
+    class Mine(wx.baselines.Jump):
+        def __init__(self, model):
+            super().__init__(model)
+            self.settings["engine"] = "fast"
+
+    x = series(4, 3)
+    assert_allclose(Mine(TOTAL).attribute(x, out=tmp_path).values[:, 1:], np.abs(np.diff(x, axis=1)), atol=1e-6)

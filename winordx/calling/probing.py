@@ -154,6 +154,8 @@ def _layout_trials(caller: Caller, batch: Batch, longest: int) -> Iterator[_Tria
         "many, or a smaller context= if it reads no further back."
     )
     if batch.x.shape[1] < longest:
+        if caller.predictor.layout == "btf" and _runs(_Trial("", _with(caller, layout="bft"), batch, any_size=True)):
+            advice += " But if it was written for (series, feature, time), pass layout='bft' instead."
         yield _Trial(advice, caller, _stretched(batch, longest), any_size=True)
     for layout in LAYOUTS:
         advice = f"It runs with Predictor(model, layout={layout!r})."

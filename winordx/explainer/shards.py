@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
@@ -76,7 +77,8 @@ class Work(Generic[R]):
 
     def result(self, model: BoundModel, progress: Progress) -> R:
         "The method's result for a model that is bound already. It records the revision and the categories."
-        result = model.within_memory(lambda: self.explain(model, self.inputs, progress))
+        explain = partial(self.explain, model, self.inputs, progress)
+        result = model.within_memory(explain) if self.plan.bound is None else explain()  # a second try would cost again
         features, categories = self.inputs.data.feature_names, self.categories
         if categorical := [features[feature] for feature in categories.codes] + list(categories.extras):
             names = {name: list(texts) for name, texts in categories.names.items()}

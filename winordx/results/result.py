@@ -320,12 +320,12 @@ def listed_meta(result: Result) -> tuple[str, ...]:
     return result._listed_meta
 
 # %% ../../nbs/03_results/02_result.ipynb #006e31f2
-_ENGINES = (None, "resume", "causal", "prefix")  # fastest first
+_ENGINES = ("resume", "causal", "prefix")  # fastest first
 
 
 def _slowness(meta: Mapping[str, Any]) -> tuple[int, int]:
     facts = Facts.of(meta)
-    return _ENGINES.index(facts.engine), len(facts.skipped)
+    return _ENGINES.index(facts.engine) if facts.engine in _ENGINES else -1, len(facts.skipped)
 
 
 def _joined_meta(so_far: Mapping[str, Any], part: Result) -> dict[str, Any]:
