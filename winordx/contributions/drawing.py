@@ -262,5 +262,5 @@ def draw_map(values: Array, rows: Sequence[str], columns: Sequence[str], label: 
             colour = "white" if abs(value) > 0.6 * limit else "black"
             text = number(float(f"{value:.2g}"), "+") if abs(value) > limit / 200 else "0"
             ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
-    ax.set_title(plain(title), loc="left")
+    ax.set_title(plain(title), loc="left", wrap=True)
     return figure
