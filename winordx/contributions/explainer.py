@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from ..calling.binding import BoundModel, bind
 from ..calling.outputs import Target, check_target
-from .call import Call, Targets
+from .call import RESERVED_ROWS, Call, Targets
 from .estimators import ByCalls, interaction_calls
 from .result import ContributionExplanation, OutputContributions, account_of, inputs_behind
 from winordx.contributions.solving import (
@@ -364,7 +364,7 @@ class Contributions(GameExplainer[Any]):
         if prepared.deletes:
             most = max(map(len, prepared.labels))
             solver = exact_if_affordable(asked, count_lists(most, moved=False), default_rows(most, 1), PROBE_ROWS)
-        solver = replace(solver, reserved=PROBE_ROWS + 4)
+        solver = replace(solver, reserved=RESERVED_ROWS)
         why = Contributions(prepared.predictor)._attribute_texts(prepared, solver, targets, progress)
         return with_prompts_counted(why, prepared, asked)
 
@@ -465,7 +465,6 @@ class Contributions(GameExplainer[Any]):
         codes = {X: np.isin(np.arange(len(names)), list(self.categories_.codes)) | tokens}
         for name in self.extra_means_:
             codes[name] = np.array(inputs.extras[name].dtype.kind != "f" or name in self.categories_.extras)
-        codes = {name: where for name, where in codes.items() if where.any()}
         return Grouping(groups=groups, columns=columns, codes=codes)
 
     def _call(

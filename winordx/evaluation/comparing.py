@@ -206,9 +206,10 @@ class Claim:
         if not isinstance(scores, Result):
             return cls(cells)
         at = scores.at if isinstance(scores, Explanation) else data.lengths - 1
-        target = Facts.of(scores.meta).target
-        target = tuple(target) if isinstance(target, list) else target  # a file holds a tuple as a list
-        return cls(cells, at, at is not None and Facts.of(scores.meta).at is not None, target)
+        facts = Facts.of(scores.meta)
+        # A file holds a tuple as a list.
+        target = tuple(facts.target) if isinstance(facts.target, list) else facts.target
+        return cls(cells, at, at is not None and facts.at is not None, target)
 
 # %% ../../nbs/16_evaluation/01_comparing.ipynb #fae197a3
 def common_step(claims: Mapping[str, Claim]) -> Array | None:

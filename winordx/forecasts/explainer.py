@@ -453,8 +453,7 @@ class Forecasts:
             meta |= {"route": predictor.model.route}
 
         is_code = np.isin(np.arange(len(table.columns)), list(categories.codes))
-        codes = {X: is_code, "future": is_code[table.future_columns]}
-        grouping = Grouping(codes={name: where for name, where in codes.items() if where.any()})
+        grouping = Grouping(codes={X: is_code, "future": is_code[table.future_columns]})
         targets = Targets(several=True, outputs={each.name: each.as_output() for each in comparison.quantities})
         since = -1 - comparison.arrived if 0 < comparison.arrived < table.context else None
         call = Call(predictor, solver, references, grouping, targets, since=since, meta=meta)

@@ -114,7 +114,7 @@ class ModelGame(Game):
         readout: Readout,
         *,
         step: int = -1,  # which of the model's predictions is read
-        codes: Mapping[str, Array] | None = None,  # for each input that holds codes, where; it broadcasts
+        codes: Mapping[str, Array] | None = None,  # for each input, where it holds codes; it broadcasts
         absent_matter: bool = True,
     ) -> None:
         super().__init__(self.function, len(players), units=players.units, absent_matter=absent_matter)
@@ -124,7 +124,7 @@ class ModelGame(Game):
         self.reference = reference
         self.readout = readout
         self.step = step
-        self.codes = codes or {}
+        self.codes = {name: where for name, where in (codes or {}).items() if where.any()}
         self.rows = 0  # that the model was given, where one with gradients counts as several
         self.only_labels = model.outputs.output in ("probs", "log_probs")  # whether all so far were 0 or 1
         self.gradient_cost = 1 + 2 * len(readout.outputs)

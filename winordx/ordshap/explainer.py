@@ -212,7 +212,7 @@ class SeriesPlan:
         reference = reference_of("given", series, {X: self.stand_ins})
         readout = Readout(model.outputs, [Output("the output", scale_name(model.outputs, scale), target)])
         is_code = np.isin(np.arange(self.stand_ins.shape[2]), list(codes)) | (self.stand_ins.dtype.kind != "f")
-        coded = {X: is_code} if is_code.any() else None
+        coded = {X: is_code}
         absent_matter = self.outline.absent_matter
         return ModelGame(model, series, self.players, reference, readout, codes=coded, absent_matter=absent_matter)
 

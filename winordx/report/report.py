@@ -179,6 +179,7 @@ def render(
     "The page, as HTML."
     exp, order, fidelity = findings.cohort, findings.ordshap, findings.fidelity
     results = [findings.contributions, order] if fidelity is None else [findings.contributions, exp, order]
+    cohort_facts, order_facts = Facts.of(exp.meta), Facts.of(order.meta)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("winordx.report", "."),
         autoescape=True,
@@ -190,13 +191,13 @@ def render(
         document=document,
         no_math=NO_MATH,
         notes=[str(note) for note in notes],
-        is_regression=Facts.of(exp.meta).output == "values",
-        window=Facts.of(exp.meta).window if exp.at is None else None,
+        is_regression=cohort_facts.output == "values",
+        window=cohort_facts.window if exp.at is None else None,
         fixed_extras=findings.fixed_extras,
         events=fidelity is None,
-        moved="events" if fidelity is None and Facts.of(order.meta).block == 1 else "blocks",
-        commonest_stands_in=fidelity is None and Facts.of(order.meta).baseline == "mean",
-        stayed=Facts.of(order.meta).stayed,
+        moved="events" if fidelity is None and order_facts.block == 1 else "blocks",
+        commonest_stands_in=fidelity is None and order_facts.baseline == "mean",
+        stayed=order_facts.stayed,
         sections=[_section(findings, place) for place in range(len(findings.shown))],
         series=len(exp),
         summary=_embedded(exp.plot_summary()) if len(exp) > len(findings.shown) else None,
